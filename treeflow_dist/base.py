@@ -1,0 +1,218 @@
+"""What distributions of one target and of several have in common: shapes, rows and chunks."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from math import prod
+from typing import Any, ClassVar, Self
+
+import torch
+from pyro.distributions import TorchDistribution
+from torch import Size, Tensor
+
+from .flows import Law
+from .parsing import read_numbers
+from .progress import progress_bar
+from .target import Target
+
+CHUNK = 2**17  # flow evaluations at a time: they fit in the cache and keep two threads busy
+RESIDUAL_LIMIT = 1e15  # its square must not overflow float32
+
+
+class RowDistribution(TorchDistribution):
+    """The law of `shift + stretch * y`, where a flow gives y's latent distance from an anchor.
+
+    Args:
+        anchor, shift, stretch: Float64 `(targets, *batch)`, laid out like the law's rows.
+    """
+
+    arg_constraints: ClassVar[dict[str, Any]] = {}
+
+    def __init__(
+        self,
+        law: Law,
+        target: Target,
+        anchor: Tensor,
+        shift_and_stretch: tuple[Tensor, ...] = (),
+        batch_shape: Size | None = None,
+    ) -> None:
+        self._law, self._target, self._anchor = law, target, anchor
+        self._affine = shift_and_stretch
+        self.has_rsample = not target.support.has_atoms
+        if batch_shape is None:
+            batch_shape = _broadcast(*(t.shape[1:] for t in (law.rows, anchor, *self._affine)))
+        event_shape = Size([target.size] if target.size > 1 else [])
+        super().__init__(batch_shape, event_shape, validate_args=False)
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}(batch_shape={tuple(self.batch_shape)}, event_shape={tuple(self.event_shape)})"
+
+    def _with_rows(self, change: Callable[[Tensor], Tensor], batch_shape: Size | None) -> Self:
+        law = replace(self._law, rows=change(self._law.rows))
+        affine = tuple(map(change, self._affine))
+        new = type(self)(law, self._target, change(self._anchor), affine, batch_shape)
+        new.has_rsample = self.has_rsample
+        return new
+
+    @classmethod
+    def concatenate(cls, parts: Sequence[Self]) -> Self:
+        """Join one model's predictions along the last batch dimension, before any `affine`."""
+        if len(parts) == 1:
+            return parts[0]
+        law = replace(parts[0]._law, rows=torch.cat([part._law.rows for part in parts], -1))
+        return cls(law, parts[0]._target, torch.cat([part._anchor for part in parts], -1))
+
+    def sharpened(self, sharpness: float) -> Self:
+        """The same flow with another multiplier on its normal scores."""
+        target = replace(self._target, sharpness=sharpness)
+        return type(self)(self._law, target, self._anchor, self._affine, self.batch_shape)
+
+    def expand(self, batch_shape: Any, _instance: Any = None) -> Self:
+        batch_shape = torch.empty(()).expand(self.batch_shape).expand(batch_shape).shape
+        return self._with_rows(lambda rows: rows, batch_shape)
+
+    def __getitem__(self, index: Any) -> Self:
+        """The distributions of some rows. Indexes work as on a tensor of the batch shape."""
+        index = index if isinstance(index, tuple) else (index,)
+        index = tuple(
+            torch.tensor(part.to_numpy()) if hasattr(part, "to_numpy") else part for part in index
+        )
+
+        def select(rows: Tensor) -> Tensor:
+            rows = rows.movedim(0, -1).expand(*self.batch_shape, -1)
+            return rows[(*index, slice(None))].movedim(-1, 0).contiguous()
+
+        return self._with_rows(select, None)
+
+    def affine(self, loc: Any = 0.0, scale: Any = 1.0) -> Self:
+        """The law of `loc + scale * Y`, with every method kept. Both arguments broadcast.
+
+        A scale that is not positive is refused, or gives NaN if it is a tensor: Pyro's samplers
+        must be able to propose one and reject it.
+        """
+        if self._target.support.has_atoms:
+            raise ValueError(
+                "A distribution with point masses cannot be shifted or scaled. Let the effect "
+                "enter through fit(context=...) and model(X, context=...) instead."
+            )
+        shift, stretch = self._read(loc, "loc", whole_events=False), self._read(scale, "scale", whole_events=False)
+        if not isinstance(scale, Tensor) and not (stretch > 0).all():
+            raise ValueError(f"scale must be positive; got {scale}.")
+        stretch = torch.where(stretch > 0, stretch, torch.nan)
+        if self._affine:
+            old_shift, old_stretch = map(self._as_event, self._affine)
+            shift, stretch = shift + stretch * old_shift, stretch * old_stretch
+        affine = tuple(
+            each.expand(*each.shape[:-1], *self.event_shape).movedim(-1, 0) if self.event_shape else each[None]
+            for each in (shift, stretch)
+        )
+        batch_shape = _broadcast(self.batch_shape, *(each.shape[1:] for each in affine))
+        return type(self)(self._law, self._target, self._anchor, affine, batch_shape)
+
+    def rsample(self, sample_shape: Any = ()) -> Tensor:
+        """Draws of shape `(*sample_shape, *batch_shape, *event_shape)` that carry gradients."""
+        if self._target.support.has_atoms:
+            raise NotImplementedError("Point masses cannot be reparameterised; use sample().")
+        return self._draw(sample_shape)
+
+    def sample(self, sample_shape: Any = ()) -> Tensor:
+        """Draws without gradients."""
+        with torch.no_grad():
+            return self._draw(sample_shape)
+
+    def _draw(self, sample_shape: Any) -> Tensor:
+        shape = self._extended_shape(Size([sample_shape] if isinstance(sample_shape, int) else sample_shape))
+        z = torch.randn(shape, dtype=self._law.rows.dtype, device=self._anchor.device)
+        return self._chunked(lambda d, z: d._from_normal(z), z, keeps_event=True)
+
+    def _from_normal(self, z: Tensor) -> Tensor:
+        """The float64 values that standard normal ones are mapped to."""
+        raise NotImplementedError
+
+    @property
+    def _precision(self) -> torch.dtype:
+        # Masses are differences of nearby probabilities, which float32 cannot resolve.
+        return torch.float64 if self._target.support.bounded else self._law.rows.dtype
+
+    def _as_event(self, rows: Tensor) -> Tensor:
+        return rows.movedim(0, -1) if self.event_shape else rows.squeeze(0)
+
+    def _undo_affine(self, y: Tensor) -> Tensor:
+        if not self._affine:
+            return y
+        shift, stretch = map(self._as_event, self._affine)
+        return (y - shift) / stretch
+
+    def _apply_affine(self, y: Tensor) -> Tensor:
+        if not self._affine:
+            return y
+        shift, stretch = map(self._as_event, self._affine)
+        return shift + stretch * y
+
+    def _read(self, value: Any, name: str = "value", whole_events: bool = True) -> Tensor:
+        """Any container as a float64 tensor that broadcasts against this distribution."""
+        is_tensor = isinstance(value, Tensor)
+        value = value if is_tensor else torch.from_numpy(read_numbers(name, value))
+        shape = self.batch_shape + self.event_shape
+        is_column = not is_tensor and shape[-1:] != (1,) and value.shape == (*shape[-1:], 1)
+        short = whole_events and bool(self.event_shape) and value.shape[-1:] != self.event_shape
+        sizes = zip(reversed(value.shape), reversed(shape), strict=False)
+        if (is_column and not self.event_shape and value.dim() == 2) or short or any(1 != a != b != 1 for a, b in sizes):
+            raise ValueError(
+                f"{name} has shape {tuple(value.shape)}, but the distribution has shape "
+                f"{tuple(shape)}. Give one value per row and target."
+            )
+        return value.to(self._anchor.device, torch.float64, non_blocking=self._anchor.is_cuda)
+
+    def _chunked(
+        self, query: Callable[..., Tensor], *values: Tensor, cost: int = 1, keeps_event: bool = False
+    ) -> Tensor:
+        """Run `query(distribution, *values)` in pieces of bounded size.
+
+        Args:
+            cost: Flow evaluations per result.
+            keeps_event: Whether the result ends with the event dimension.
+        """
+        event = self.event_dim
+        limit = max(CHUNK * (1 if self._anchor.is_cpu else 64) // (cost * self._width), 1)
+        shape = _broadcast(self.batch_shape, *(v.shape[: max(v.dim() - event, 0)] for v in values))
+
+        def run(part: Self, values: tuple[Tensor, ...], shape: Size, advance: Callable[[int], Any]) -> Tensor:
+            if prod(shape) <= limit:
+                advance(prod(shape))
+                return query(part, *(v.expand(shape + self.event_shape) for v in values)).to(self._target.dtype)
+            dim = max(range(-len(shape), 0), key=shape.__getitem__)
+            step = max(limit * shape[dim] // prod(shape), 1)
+            pieces = []
+            for start in range(0, shape[dim], step):
+
+                def cut(t: Tensor, dim: int = dim, lead: int = 1, start: int = start) -> Tensor:
+                    if t.dim() - lead < -dim or t.shape[dim] == 1:
+                        return t
+                    return t.narrow(dim, start, min(step, t.shape[dim] - start))
+
+                batch = cut(torch.empty(()).expand(part.batch_shape), lead=0).shape
+                smaller = cut(torch.empty(()).expand(shape), lead=0).shape
+                cut_values = tuple(cut(v, dim - event, lead=0) for v in values)
+                pieces.append(run(part._with_rows(cut, batch), cut_values, smaller, advance))
+            return torch.cat(pieces, dim - event * keeps_event)
+
+        if prod(shape) <= limit:
+            return run(self, values, shape, int)
+        with progress_bar(total=prod(shape), delay=2, unit_scale=True) as bar:
+            return run(self, values, shape, bar.update)
+
+    @property
+    def _width(self) -> int:
+        return self._target.size * self._law.cost
+
+
+def _broadcast(*shapes: Size) -> Size:
+    distinct = [shape for shape in shapes if len(shape)]
+    if all(shape == distinct[0] for shape in distinct):
+        return distinct[0] if distinct else Size()
+    return torch.broadcast_shapes(*distinct)
+
+
+def grid(values: Tensor, dims: int) -> Tensor:
+    """Put `values` along a new first dimension, left of `dims` others."""
+    return values.view(-1, *[1] * dims)

@@ -1,0 +1,181 @@
+"""The recipe that fits a TreeFlow: describe the data, grow the trees, train the flow, calibrate."""
+
+import copy
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any, Literal
+
+import numpy as np
+import torch
+from scipy.optimize import minimize_scalar
+from torch import Tensor
+
+from . import ranks
+from .distribution import TreeFlowDistribution
+from .features import Examples, Features, Featurizer, Sizes
+from .folds import Folds
+from .network import Fitted, Network
+from .observations import Observations
+from .progress import progress_bar
+from .schema import Schema
+from .target import Support, Target, representative, robust_scale
+from .training import History, some_rows, train
+
+MIN_ROWS = 10
+MAX_TREE_ROWS = 200_000  # the trees learn from a sample of this size; the flow, from every row
+ALIGNMENT = 0.02  # the weight of the members' disagreement in the training loss
+
+Loss = Literal["log_prob", "crps"]
+
+
+def check_enough(weight: np.ndarray) -> None:
+    if (rows := np.count_nonzero(weight)) < MIN_ROWS:
+        raise ValueError(f"Fitting needs at least {MIN_ROWS} rows; got {rows} sample(s).")
+
+
+def fit_featurizer(
+    featurizer: Featurizer, support: Support, data: Observations, folds: Folds, categorical: Any, members: int, seed: int, device: torch.device, progress: bool | None
+) -> tuple[Featurizer, Fitted]:
+    """Learn everything that comes before the networks, from a sample of every rank's rows."""
+    rows = np.flatnonzero(data.weight > 0)
+    if len(rows) > (limit := MAX_TREE_ROWS // ranks.count()):
+        rows = np.sort(np.random.default_rng(seed).choice(rows, limit, replace=False))
+
+    def learn(shards: list[tuple[Observations, Folds]]) -> tuple[Featurizer, Fitted]:
+        sample = Observations.concatenate([shard for shard, _ in shards])
+        split = Folds(*map(np.concatenate, zip(*(vars(each).values() for _, each in shards), strict=True)))
+        schema = Schema.infer(sample.frame, categorical)
+        target = Target.infer(sample.low, sample.high, support, sample.single)
+        tame = ~target.is_wild(sample.low, sample.high)
+        sample, split = sample[tame], split[tame]
+        y, low, high = (
+            target.to_latent(torch.from_numpy(each))[0].numpy()
+            for each in (representative(sample.low, sample.high), sample.low, sample.high)
+        )
+        table, fitted = schema.encode(sample.frame), copy.deepcopy(featurizer)
+        with progress_bar(progress, desc="Trees", total=0) as bar:
+            sizes = fitted.fit(Examples(table, y, low, high, sample.weight / sample.weight.mean(), split, members, seed, device, bar))
+        with torch.no_grad():
+            anchors = fitted(table, split.tested).anchors[:, 0, : target.size].numpy()
+        target = target.with_spread((y - anchors)[split.tested >= 0])
+        covariates = sample.context.T
+        sizes = replace(sizes, columns=sizes.columns + len(covariates), targets=target.size, members=members)
+        context_loc = [float(np.median(each)) for each in covariates]
+        return fitted, Fitted(schema, target, sizes, context_loc, list(map(robust_scale, covariates)), {})
+
+    return ranks.on_all_shards((data[rows], folds[rows]), learn)
+
+
+@dataclass(frozen=True)
+class _Batch:
+    """Rows that are ready for the networks. `weight` is `(members, rows)`."""
+
+    features: Features
+    low: Tensor
+    high: Tensor | None
+    weight: Tensor
+
+    def __getitem__(self, rows: Tensor) -> "_Batch":
+        high = None if self.high is None else self.high[rows]
+        return _Batch(self.features[rows], self.low[rows], high, self.weight[:, rows])
+
+    def weighted(self, weight: Tensor) -> "_Batch":
+        return replace(self, weight=weight)
+
+    def score(self, d: TreeFlowDistribution, loss: Loss = "log_prob") -> Tensor:
+        """The weighted mean loss, free of y's units."""
+        if loss == "crps":
+            target = d._target
+            crps = d.crps(self.low) / self.low.new_tensor(np.diag(target.spread) * target.scale)
+            losses = crps.mean(-1) if d.event_shape else crps
+        elif self.high is None:
+            losses = -d.log_prob(self.low)
+        else:
+            losses = -d.log_prob_between(self.low, self.high)
+        return (losses * self.weight).sum() / self.weight.sum().clamp(min=1e-30)
+
+
+def _prepare(network: Network, data: Observations, fold: np.ndarray | None, loss: Loss) -> _Batch:
+    target, device = network._state.target, network._like.device
+    if data.low.shape[1] != target.size:
+        raise ValueError(f"The validation y has {data.low.shape[1]} columns, not {target.size}.")
+    with torch.no_grad():
+        features = network._featurize(data.frame, fold)
+        features = network._with_context(features, data.context if data.context.size else None)
+    wild = target.is_wild(data.low, data.high)
+    low, high = (data.low, data.high) if loss == "crps" else target.widen_ties(data.low, data.high)
+    if loss == "crps" and (low != high).any():
+        raise ValueError("loss='crps' cannot score censored rows.")
+    low, high = (torch.from_numpy(each).squeeze(1).to(device) for each in (low, high))  # type: ignore[assignment]
+    weight = torch.from_numpy(data.weight / data.weight.mean() * ~wild).to(network._like)
+    return _Batch(features, low, None if torch.equal(low, high) else high, weight.expand(network._state.sizes.members, -1))
+
+
+def fit_flow(
+    network: Network, data: Observations, folds: Folds, validation: Observations | None, loss: Loss, max_steps: int | None, progress: bool | None
+) -> History:
+    """Train the members together, each without its own fold, and calibrate their average."""
+    state, device = network._state, network._like.device
+    members = state.sizes.members
+    own_folds = {network._fingerprint(data.frame): torch.from_numpy(folds.tested)}
+    all_folds = ranks.on_all_shards(own_folds, lambda shards: {k: v for each in shards for k, v in each.items()})
+    # Scores are exact while the flow is being trained, whatever y's own dtype.
+    network._fitted = replace(state, target=replace(state.target, single=False))
+
+    rows = _prepare(network, data, folds.tested, loss)
+    own = np.arange(folds.count)[-members:]  # a lone member stops on the last fold, the latest
+    unseen = folds.unseen()[:, own]
+    if validation is not None and members == 1:
+        unseen = folds.tested[:, None] < 0
+    training = rows.weighted(rows.weight * torch.from_numpy(~unseen.T).to(device))
+    tests = rows.weighted(rows.weight * torch.from_numpy(folds.tested == own[:, None]).to(device))
+    if validation is not None:
+        tests = _prepare(network, validation, None, loss)
+    tests = tests[some_rows(tests.weight)]
+
+    def training_loss(rows: Tensor) -> Tensor:
+        batch = training[rows]
+        d = network._distribution(batch.features, None)
+        return batch.score(d, loss) + ALIGNMENT * d._law.disagreement()
+
+    def validation_loss() -> Tensor:
+        return tests.score(network._distribution(tests.features, None), loss)
+
+    history = train(
+        network, training_loss, validation_loss, some_rows(training.weight, None), rate=0.005, decay=0.1, max_steps=max_steps, progress=progress, interruptible=True
+    )
+    variance = 1.0
+    if members > 1:
+        variance = _best_variance(tests, network._distribution(tests.features, None), loss)
+        variance *= _averaging_gain(network, data, folds, loss)
+    network._fitted = replace(state, target=replace(state.target, sharpness=variance**-0.5), folds=all_folds)
+    return history
+
+
+def _best_variance(batch: _Batch, d: TreeFlowDistribution, loss: Loss) -> float:
+    """The variance that the rows' normal scores really have."""
+
+    def score(variance: float) -> float:
+        return float(ranks.mean(batch.score(d.sharpened(variance**-0.5), loss)))
+
+    return float(minimize_scalar(score, bounds=(0.3, 3), options={"xatol": 0.005}).x)
+
+
+def _averaging_gain(network: Network, data: Observations, folds: Folds, loss: Loss) -> float:
+    """The variance of the whole ensemble's errors, relative to one member's.
+
+    Training only shows single members' errors. The probe rows show what averaging two gains, and
+    averaging n members gains in proportion to `1 - 1/n`.
+    """
+    like, members = network._like, folds.count
+    if not ranks.on_all_shards(folds.probe.sum() >= 5, all):
+        return 1.0
+    probes = _prepare(network, data[folds.probe], None, loss)
+    first = torch.from_numpy(folds.tested[folds.probe]).to(like.device).long()
+    pair = like.new_ones(members).diag()[:, torch.stack([first, (first + 1) % members])]
+    features, probes = probes.features[None], probes.weighted(probes.weight[:1])
+    alone, together = (
+        _best_variance(probes, network._distribution(features, shares), loss)
+        for shares in (pair, pair.mean(1, keepdim=True).expand_as(pair))
+    )
+    return float(np.clip(1 - (1 - together / alone) * 2 * (1 - 1 / members), 0.4, 1))

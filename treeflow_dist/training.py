@@ -1,0 +1,143 @@
+"""The training loop: averaged weights, early stopping, interrupts and several processes."""
+
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from math import inf, isfinite
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from . import ranks
+from .optimizer import Soap
+from .progress import progress_bar
+
+History = dict[str, list[float]]
+
+CHECKS, PATIENCE = 25, 4  # validations in a full run, and how many in a row may fail to improve
+CHECK_ROWS = 4096
+AVERAGING = 0.03  # the newest step's share in the moving average of the weights
+
+
+@contextmanager
+def seeded(seed: int, device: torch.device) -> Iterator[None]:
+    """Work reproducibly in any autograd mode, and leave the caller's random state as it was."""
+    cuda = [device] if device.type == "cuda" else []
+    with torch.random.fork_rng(cuda), torch.inference_mode(False), torch.enable_grad():
+        torch.default_generator.manual_seed(seed)
+        if cuda:
+            with torch.cuda.device(device):
+                torch.cuda.manual_seed(seed)
+        yield
+
+
+def some_rows(weights: Tensor, limit: int | None = CHECK_ROWS) -> Tensor:
+    """At most `limit` random rows among those that `(members, rows)` weights give a say."""
+    rows = weights.any(0).nonzero()[:, 0]
+    return rows[torch.randperm(len(rows), device=rows.device)[:limit]]
+
+
+class _Objective(nn.Module):
+    def __init__(self, module: nn.Module, loss: Callable[[Tensor], Tensor]) -> None:
+        super().__init__()
+        self.module, self.forward = module, loss
+
+
+def _batches(rows: Tensor, size: int) -> Iterator[Tensor]:
+    while True:
+        shuffled = rows[torch.randperm(len(rows), device=rows.device)]
+        yield from shuffled.tensor_split(max(round(len(rows) / size), 1))
+
+
+def train(
+    module: nn.Module,
+    loss: Callable[[Tensor], Tensor],
+    validation_loss: Callable[[], Tensor],
+    rows: Tensor,
+    *,
+    rate: float,
+    decay: float,
+    max_steps: int | None = None,
+    progress: bool | None = False,
+    interruptible: bool = False,
+) -> History:
+    """Minimise `loss(batch of rows)`, and leave `module` frozen at its best validated weights.
+
+    If it is `interruptible`, Ctrl-C ends the training and not the program.
+    """
+    # Steps and batches both grow with the root of the rows, so the work grows no faster than they do.
+    root = ranks.on_all_shards(len(rows), sum) ** 0.5
+    steps = max_steps or int(400 + 8 * root)
+    batches = _batches(rows, int(min(100 + 2 * root, 2048)) // ranks.count() + 1)
+    objective = ranks.synchronised(_Objective(module.requires_grad_().train(), loss))
+    optimizer = Soap(module.named_parameters(), decay)
+    weights = [parameter.data for parameter in optimizer.parameters]
+    average = [weight.clone() for weight in weights]
+    history: History = {"step": [], "train": [], "validation": []}
+    best, best_loss, stale, losses = average, inf, 0, list[Tensor]()
+
+    def validate() -> float:
+        live = [weight.clone() for weight in weights]
+        torch._foreach_copy_(weights, average)
+        module.eval()
+        with torch.no_grad():
+            held_out = float(ranks.mean(validation_loss()))
+        module.train()
+        torch._foreach_copy_(weights, live)
+        return held_out
+
+    try:
+        with progress_bar(progress, total=steps, desc="Networks") as bar:
+            for step in range(1, steps + 1):
+                value = objective(next(batches))
+                value.backward()
+                optimizer.step(rate * min(step / 10, 1, 2 * (1 - step / steps) + 0.02))
+                torch._foreach_lerp_(average, weights, max(AVERAGING, 4 / (step + 3)))
+                losses.append(value.detach())
+                bar.update()
+                if step % max(steps // CHECKS, 10) and step not in (1, steps):
+                    continue
+                # The optimizer skips a step whose gradient is not finite; the median tolerates a few.
+                recent, held_out = float(ranks.mean(torch.stack(losses).nan_to_num(inf, inf, inf).median())), validate()
+                losses.clear()
+                if not isfinite(recent + held_out):
+                    raise FloatingPointError(f"The loss stopped being finite by step {step}.")
+                stale = 0 if held_out < best_loss - 1e-4 else stale + 1
+                if held_out < best_loss:
+                    best, best_loss = [weight.clone() for weight in average], held_out
+                for name, entry in zip(history, (step, recent, held_out), strict=True):
+                    history[name].append(entry)
+                bar.set_postfix(validation=best_loss)
+                if stale == PATIENCE:
+                    break
+    except KeyboardInterrupt:
+        if best_loss == inf or not interruptible:
+            raise
+        warnings.warn("Training was interrupted; keeping the best weights so far.", stacklevel=2)
+    torch._foreach_copy_(weights, best)
+    module.eval().requires_grad_(False).zero_grad()
+    return history
+
+
+def train_on_folds(
+    module: nn.Module, loss: Callable[[Tensor, Tensor], Tensor], trains: np.ndarray, tests: np.ndarray, max_steps: int | None = None
+) -> History:
+    """Train an ensemble of point predictors in this process alone.
+
+    Args:
+        loss: Takes rows, and each member's `(members, rows)` share in them, which sum to 1.
+        trains, tests: `(members, rows)` weights.
+    """
+    like = next(module.parameters())
+    training, testing = (torch.from_numpy(each).to(like) for each in (trains, tests))
+    checked = some_rows(testing)
+
+    def weighted(rows: Tensor, weights: Tensor) -> Tensor:
+        return loss(rows, weights[:, rows] / weights[:, rows].sum().clamp(min=1e-30))
+
+    with ranks.alone():
+        return train(
+            module, lambda rows: weighted(rows, training), lambda: weighted(checked, testing), some_rows(training, None),
+            rate=0.01, decay=0.01, max_steps=max_steps,
+        )

@@ -1,0 +1,82 @@
+"""What the trees see: a numeric matrix, and targets that are safe for squared error."""
+
+from functools import cached_property
+
+import numpy as np
+from catboost import Pool
+from scipy.stats import truncnorm
+
+from . import boosters
+from .features import ColumnScaler, Examples, level_indexes, level_offsets
+from .schema import Table
+
+KNEE = 3.0
+PRIOR_ROWS = 5  # a level's mean is shrunk as if this many average rows had joined it
+
+
+def compress(y: np.ndarray) -> np.ndarray:
+    """Shorten the tails, so that far-out targets cannot dominate the trees."""
+    return KNEE * np.arcsinh(y / KNEE)
+
+
+def expand(y: np.ndarray) -> np.ndarray:
+    return KNEE * np.sinh(y / KNEE)
+
+
+def level_effects(examples: Examples, rows: np.ndarray) -> np.ndarray:
+    """`(levels, statistics)` over `rows`: each level's mean of the first targets, and its frequency."""
+    levels, count = level_indexes(examples.table).numpy()[rows], level_offsets(examples.table)[-1]
+    weight, y = examples.weight[rows], compress(examples.y[rows, :4])
+
+    def total(values: np.ndarray) -> np.ndarray:
+        return np.bincount(levels.ravel(), (values * weight).repeat(levels.shape[1]), count)
+
+    mass = total(np.ones(len(weight)))
+    means = [total(column - column.mean()) / (mass + PRIOR_ROWS) for column in y.T]
+    return np.stack([*means, mass], 1).astype(np.float32)
+
+
+class TreeInputs:
+    """A table's rows for each fold's trees, which know the levels only from their own rows.
+
+    Args:
+        effects: `(folds, levels, statistics)`.
+    """
+
+    def __init__(self, table: Table, scaler: ColumnScaler, effects: np.ndarray) -> None:
+        self.standard, self.levels = scaler.standardise(table.numbers), level_indexes(table)
+        self.effects = effects
+        self._pools: dict[int, Pool] = {}
+
+    @cached_property
+    def _numbers(self) -> np.ndarray:
+        # CatBoost refuses a matrix with no columns.
+        return self.standard.float().numpy() if self.standard.shape[1] else np.zeros((len(self.levels), 1), np.float32)
+
+    def matrix(self, fold: int, rows: np.ndarray | slice = slice(None)) -> np.ndarray:
+        effects = self.effects[fold][self.levels.numpy()[rows]]
+        return np.concatenate([self._numbers[rows], *effects.transpose(2, 0, 1)], 1)
+
+    def pool(self, fold: int) -> Pool:
+        fold = fold if self.levels.shape[1] else 0
+        if fold not in self._pools:
+            self._pools[fold] = boosters.pool(self.matrix(fold))
+        return self._pools[fold]
+
+
+def impute_censored(x: np.ndarray, examples: Examples) -> np.ndarray:
+    """Compressed targets, with each censored one at its expectation under a rough Gaussian model.
+
+    Trees that were fitted to the bounds themselves would be biased towards them.
+    """
+    y, low, high = (compress(each) for each in (examples.y, examples.low, examples.high))
+    censored, everything, doubt = low != high, np.ones(len(y), bool), 0.0
+    for _ in range(5 if censored.any() else 0):
+        model = boosters.boost(x, y, examples.weight, everything, iterations=60, depth=4, learning_rate=0.15)
+        mean = boosters.predict(model, boosters.pool(x), 1)
+        sd = np.sqrt(np.mean((y - mean) ** 2) + doubt) + 1e-6
+        start, end = (np.clip((bound - mean)[censored] / sd, -8, 8) for bound in (low, high))
+        expected = truncnorm.mean(start - 1e-3, end + 1e-3)
+        y[censored] = np.clip(mean[censored] + sd * expected, low[censored], high[censored])
+        doubt = 0.4 * sd**2 * censored.mean()  # about the variance of a normal's half
+    return y
