@@ -1,0 +1,1 @@
+"""Accuracy and speed measurements. See docs/benchmarks.md."""
