@@ -39,7 +39,7 @@ class RowDistribution(TorchDistribution):
         self._affine = shift_and_stretch
         self.has_rsample = not target.support.has_atoms
         if batch_shape is None:
-            batch_shape = _broadcast(*(t.shape[1:] for t in (law.rows, anchor, *self._affine)))
+            batch_shape = broadcast(*(t.shape[1:] for t in (law.rows, anchor, *self._affine)))
         event_shape = Size([target.size] if target.size > 1 else [])
         super().__init__(batch_shape, event_shape, validate_args=False)
 
@@ -94,7 +94,10 @@ class RowDistribution(TorchDistribution):
                 "A distribution with point masses cannot be shifted or scaled. Let the effect "
                 "enter through fit(context=...) and model(X, context=...) instead."
             )
-        shift, stretch = self._read(loc, "loc", whole_events=False), self._read(scale, "scale", whole_events=False)
+        shift, stretch = (
+            self._read(loc, "loc", whole_events=False),
+            self._read(scale, "scale", whole_events=False),
+        )
         if not isinstance(scale, Tensor) and not (stretch > 0).all():
             raise ValueError(f"scale must be positive; got {scale}.")
         stretch = torch.where(stretch > 0, stretch, torch.nan)
@@ -102,10 +105,12 @@ class RowDistribution(TorchDistribution):
             old_shift, old_stretch = map(self._as_event, self._affine)
             shift, stretch = shift + stretch * old_shift, stretch * old_stretch
         affine = tuple(
-            each.expand(*each.shape[:-1], *self.event_shape).movedim(-1, 0) if self.event_shape else each[None]
+            each.expand(*each.shape[:-1], *self.event_shape).movedim(-1, 0)
+            if self.event_shape
+            else each[None]
             for each in (shift, stretch)
         )
-        batch_shape = _broadcast(self.batch_shape, *(each.shape[1:] for each in affine))
+        batch_shape = broadcast(self.batch_shape, *(each.shape[1:] for each in affine))
         return type(self)(self._law, self._target, self._anchor, affine, batch_shape)
 
     def rsample(self, sample_shape: Any = ()) -> Tensor:
@@ -120,7 +125,9 @@ class RowDistribution(TorchDistribution):
             return self._draw(sample_shape)
 
     def _draw(self, sample_shape: Any) -> Tensor:
-        shape = self._extended_shape(Size([sample_shape] if isinstance(sample_shape, int) else sample_shape))
+        shape = self._extended_shape(
+            Size([sample_shape] if isinstance(sample_shape, int) else sample_shape)
+        )
         z = torch.randn(shape, dtype=self._law.rows.dtype, device=self._anchor.device)
         return self._chunked(lambda d, z: d._from_normal(z), z, keeps_event=True)
 
@@ -156,7 +163,11 @@ class RowDistribution(TorchDistribution):
         is_column = not is_tensor and shape[-1:] != (1,) and value.shape == (*shape[-1:], 1)
         short = whole_events and bool(self.event_shape) and value.shape[-1:] != self.event_shape
         sizes = zip(reversed(value.shape), reversed(shape), strict=False)
-        if (is_column and not self.event_shape and value.dim() == 2) or short or any(1 != a != b != 1 for a, b in sizes):
+        if (
+            (is_column and not self.event_shape and value.dim() == 2)
+            or short
+            or any(1 != a != b != 1 for a, b in sizes)
+        ):
             raise ValueError(
                 f"{name} has shape {tuple(value.shape)}, but the distribution has shape "
                 f"{tuple(shape)}. Give one value per row and target."
@@ -164,7 +175,11 @@ class RowDistribution(TorchDistribution):
         return value.to(self._anchor.device, torch.float64, non_blocking=self._anchor.is_cuda)
 
     def _chunked(
-        self, query: Callable[..., Tensor], *values: Tensor, cost: int = 1, keeps_event: bool = False
+        self,
+        query: Callable[..., Tensor],
+        *values: Tensor,
+        cost: int = 1,
+        keeps_event: bool = False,
     ) -> Tensor:
         """Run `query(distribution, *values)` in pieces of bounded size.
 
@@ -174,12 +189,16 @@ class RowDistribution(TorchDistribution):
         """
         event = self.event_dim
         limit = max(CHUNK * (1 if self._anchor.is_cpu else 64) // (cost * self._width), 1)
-        shape = _broadcast(self.batch_shape, *(v.shape[: max(v.dim() - event, 0)] for v in values))
+        shape = broadcast(self.batch_shape, *(v.shape[: max(v.dim() - event, 0)] for v in values))
 
-        def run(part: Self, values: tuple[Tensor, ...], shape: Size, advance: Callable[[int], Any]) -> Tensor:
+        def run(
+            part: Self, values: tuple[Tensor, ...], shape: Size, advance: Callable[[int], Any]
+        ) -> Tensor:
             if prod(shape) <= limit:
                 advance(prod(shape))
-                return query(part, *(v.expand(shape + self.event_shape) for v in values)).to(self._target.dtype)
+                return query(part, *(v.expand(shape + self.event_shape) for v in values)).to(
+                    self._target.dtype
+                )
             dim = max(range(-len(shape), 0), key=shape.__getitem__)
             step = max(limit * shape[dim] // prod(shape), 1)
             pieces = []
@@ -206,11 +225,12 @@ class RowDistribution(TorchDistribution):
         return self._target.size * self._law.cost
 
 
-def _broadcast(*shapes: Size) -> Size:
+def broadcast(*shapes: Size) -> Size:
     distinct = [shape for shape in shapes if len(shape)]
     if all(shape == distinct[0] for shape in distinct):
         return distinct[0] if distinct else Size()
-    return torch.broadcast_shapes(*distinct)
+    # torch.broadcast_shapes is slow, and its first call imports SymPy.
+    return torch.broadcast_tensors(*(torch.empty(()).expand(shape) for shape in distinct))[0].shape
 
 
 def grid(values: Tensor, dims: int) -> Tensor:

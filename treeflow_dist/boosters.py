@@ -15,12 +15,20 @@ from .schema import Table
 
 
 def boost(
-    x: np.ndarray, y: np.ndarray, weight: np.ndarray, train: np.ndarray, stop: np.ndarray | None = None, **settings: Any
+    x: np.ndarray,
+    y: np.ndarray,
+    weight: np.ndarray,
+    train: np.ndarray,
+    stop: np.ndarray | None = None,
+    **settings: Any,
 ) -> CatBoost | None:
     """Fit on the `train` rows and stop early on the `stop` rows. None if nothing can be learned."""
     varies = np.fmin.reduce(x[train], initial=np.inf) < np.fmax.reduce(x[train], initial=-np.inf)
     missing = np.isnan(x[train])
-    if not (varies | (missing.any(0) & ~missing.all(0))).any() or not np.ptp(y[train], axis=0).all():
+    if (
+        not (varies | (missing.any(0) & ~missing.all(0))).any()
+        or not np.ptp(y[train], axis=0).all()
+    ):
         return None
     threads = settings.setdefault("thread_count", torch.get_num_threads())
     settings.setdefault("loss_function", "RMSE" if y.shape[1] == 1 else "MultiRMSE")
@@ -55,7 +63,10 @@ def leaves(model: CatBoost, rows: Pool) -> np.ndarray:
 
 def importances(model: CatBoost) -> np.ndarray:
     """Each column's share in the model's predictions."""
-    return np.nan_to_num(model.get_feature_importance(type="PredictionValuesChange", thread_count=1)) / 100
+    return (
+        np.nan_to_num(model.get_feature_importance(type="PredictionValuesChange", thread_count=1))
+        / 100
+    )
 
 
 def check_fitted(model: Any) -> None:
@@ -90,7 +101,9 @@ def raw_pool(model: CatBoost, table: Table) -> Pool:
             columns[position] = pd.Series(values).dt.as_unit("ns").array.asi8
         else:
             columns[position] = to_numbers(f"Column {name!r}", values)
-    return pool(pd.DataFrame(columns).set_axis(model.feature_names_, axis=1), cat_features=categorical)
+    return pool(
+        pd.DataFrame(columns).set_axis(model.feature_names_, axis=1), cat_features=categorical
+    )
 
 
 def _spell(value: Any) -> str:
@@ -109,10 +122,14 @@ def symmetric_splits(model: CatBoost) -> list[list[tuple[int, float] | None]]:
     described = json.loads(export(model, "json"))
     if "oblivious_trees" not in described:
         raise ValueError("Only symmetric trees can be softened: use grow_policy='SymmetricTree'.")
-    columns = [each["flat_feature_index"] for each in described["features_info"].get("float_features", [])]
+    columns = [
+        each["flat_feature_index"] for each in described["features_info"].get("float_features", [])
+    ]
     return [
         [
-            (columns[split["float_feature_index"]], split["border"]) if split["split_type"] == "FloatFeature" else None
+            (columns[split["float_feature_index"]], split["border"])
+            if split["split_type"] == "FloatFeature"
+            else None
             for split in tree["splits"] or []
         ]
         for tree in described["oblivious_trees"]

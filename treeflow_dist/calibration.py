@@ -17,7 +17,9 @@ from .scoring import checked_levels
 REGION_CELLS = 1000
 
 
-def conformal_interval(calibration: Forecast, y: Any, forecast: Forecast, level: float = 0.9) -> tuple[Tensor, Tensor]:
+def conformal_interval(
+    calibration: Forecast, y: Any, forecast: Forecast, level: float = 0.9
+) -> tuple[Tensor, Tensor]:
     """Split-conformal `(low, high)` for `forecast`: its quantiles, at levels learned from `y`.
 
     However wrong the model, a new row is covered with probability at least `level`, provided that
@@ -33,7 +35,9 @@ def conformal_interval(calibration: Forecast, y: Any, forecast: Forecast, level:
     calibration, y = pair(calibration, y)
     seen, new = Marginals.of(calibration), Marginals.of(forecast)
     if y.shape[1:] != new.like.shape[1:]:
-        raise ValueError(f"y has shape {tuple(y.shape)}, but the forecast has shape {tuple(new.like.shape)}.")
+        raise ValueError(
+            f"y has shape {tuple(y.shape)}, but the forecast has shape {tuple(new.like.shape)}."
+        )
     # The probability in y's nearer tail, counting any point mass on y. Zero is the infinite interval.
     tails = torch.minimum(seen.cdf(y), 1 - seen.cdf_below(y))
     tails = torch.cat([torch.zeros_like(tails[:1]), tails]).sort(0).values
@@ -56,7 +60,9 @@ def highest_density_region(forecast: Forecast, level: float = 0.9) -> tuple[Tens
     centres = marginals.quantiles((torch.arange(REGION_CELLS) + 0.5) / REGION_CELLS)
     heights = marginals.log_density(centres)
     inside = (heights >= heights.topk(ceil(level * REGION_CELLS), dim=0).values[-1]).int()
-    changes = inside.diff(dim=0, prepend=torch.zeros_like(inside[:1]), append=torch.zeros_like(inside[:1]))
+    changes = inside.diff(
+        dim=0, prepend=torch.zeros_like(inside[:1]), append=torch.zeros_like(inside[:1])
+    )
     borders = grid(torch.arange(REGION_CELLS + 1).to(centres), centres.dim() - 1) / REGION_CELLS
     pieces = int((changes == 1).sum(0).max())
 

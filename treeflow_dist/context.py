@@ -27,18 +27,29 @@ class ContextNet(nn.Module):
     """
 
     def __init__(
-        self, sizes: Sizes, hidden: tuple[int, ...] = (96, 96), waves: int = 4, leaf_dropout: float = 0.5, twins: bool = True
+        self,
+        sizes: Sizes,
+        hidden: tuple[int, ...] = (96, 96),
+        waves: int = 4,
+        leaf_dropout: float = 0.5,
+        twins: bool = True,
     ) -> None:
         super().__init__()
         self.members = members = sizes.members
-        self.leaves = MemberBag(members, sizes.leaves, EMBEDDING, leaf_dropout) if sizes.leaves else None
+        self.leaves = (
+            MemberBag(members, sizes.leaves, EMBEDDING, leaf_dropout) if sizes.leaves else None
+        )
         self.levels = MemberBag(members, sizes.levels, EMBEDDING, 0) if sizes.levels else None
         numbers = sizes.columns + sizes.anchors
         waves = min(waves, MAX_WAVES // max(numbers, 1))
         bands = 3 ** torch.linspace(0, 2, waves).view(-1, 1, 1)
         self.frequency = nn.Parameter(torch.randn(members, waves, numbers, 1) * bands)
         self.phase = nn.Parameter(torch.rand(members, waves, numbers, 1) * 2 * torch.pi)
-        width = numbers * (1 + waves) + sizes.learned + EMBEDDING * (bool(sizes.leaves) + bool(sizes.levels))
+        width = (
+            numbers * (1 + waves)
+            + sizes.learned
+            + EMBEDDING * (bool(sizes.leaves) + bool(sizes.levels))
+        )
         *early, last = (MemberLinear(members, *size) for size in pairwise([width, *hidden]))
         self.early, self.last = nn.ModuleList(early), last
         self.out_features = hidden[-1] + sizes.anchors

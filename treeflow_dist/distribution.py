@@ -56,7 +56,9 @@ class TreeFlowDistribution(RowDistribution):
             inside = (level > 0) & (level < 1)
             y = d._from_normal(torch.special.ndtri(torch.where(inside, level, 0.5)))
             support = d._target.support
-            low, high = (d._apply_affine(end).detach() for end in constant([support.low, support.high], y))
+            low, high = (
+                d._apply_affine(end).detach() for end in constant([support.low, support.high], y)
+            )
             ends = torch.where(level == 0, low, torch.where(level == 1, high, torch.nan))
             return torch.where(inside, y, ends)
 
@@ -139,24 +141,34 @@ class TreeFlowDistribution(RowDistribution):
                 log_prob = d._log_prob(y)
                 if support.integer or not support.has_atoms:
                     return log_prob
-                return torch.where(d._on_atom(y), torch.where(log_prob >= log(0.5), inf, -inf), log_prob)
+                return torch.where(
+                    d._on_atom(y), torch.where(log_prob >= log(0.5), inf, -inf), log_prob
+                )
 
             like = d._anchor.new_empty(d.batch_shape)
             found = d._from_normal(peaks.find_peaks(lambda z: height(d._from_normal(z)), like, k))
             if k == 1:
                 return found
-            order = height(found).nan_to_num(-inf, inf, -inf).argsort(dim=0, descending=True, stable=True)
+            order = (
+                height(found)
+                .nan_to_num(-inf, inf, -inf)
+                .argsort(dim=0, descending=True, stable=True)
+            )
             return found.gather(0, order)
 
         return self._chunked(query, cost=peaks.COST)
 
-    def _score(self, y: Tensor, with_density: bool = False, precise: bool = False) -> tuple[Tensor, Tensor]:
+    def _score(
+        self, y: Tensor, with_density: bool = False, precise: bool = False
+    ) -> tuple[Tensor, Tensor]:
         """The normal score and log-density of a finite y before any bound is applied."""
         target = self._target
         latent, log_slope = target.to_latent(self._undo_affine(y))
         residual = (latent - self._as_event(self._anchor)) / target.spread[0][0]
         residual = residual.clamp(-RESIDUAL_LIMIT, RESIDUAL_LIMIT)
-        z, log_det = self._law.to_normal(residual.to(torch.float64 if precise else self._precision), with_density)
+        z, log_det = self._law.to_normal(
+            residual.to(torch.float64 if precise else self._precision), with_density
+        )
         z = z * target.sharpness
         if not with_density:
             return z, z
@@ -170,7 +182,9 @@ class TreeFlowDistribution(RowDistribution):
         support = self._target.support
         ends = constant([[support.low, support.high], [-FAR, FAR]], self._anchor).unbind(1)
         low, high = (
-            self._score(self._apply_affine(bound))[0].double().clamp(-FAR, FAR) if truncated else far
+            self._score(self._apply_affine(bound))[0].double().clamp(-FAR, FAR)
+            if truncated
+            else far
             for (bound, far), truncated in zip(ends, support.truncated, strict=True)
         )
         return low, high
@@ -192,7 +206,9 @@ class TreeFlowDistribution(RowDistribution):
             return normal.cdf(z if upper is None else torch.where(upper, -z, z))
         low, high = self._limits()
         z = torch.maximum(torch.minimum(z, high), low)
-        start, end = (low, z) if upper is None else (torch.where(upper, z, low), torch.where(upper, high, z))
+        start, end = (
+            (low, z) if upper is None else (torch.where(upper, z, low), torch.where(upper, high, z))
+        )
         return (normal.log_mass(start, end) - normal.log_mass(low, high)).exp() * (end > start)
 
     def _cdf(self, y: Tensor) -> Tensor:
@@ -245,11 +261,19 @@ class TreeFlowDistribution(RowDistribution):
         if any(support.truncated):
             z = normal.truncate(z.double(), *self._limits())
         residual = self._law.from_normal(z.to(self._precision) / target.sharpness)
-        y = target.from_latent(torch.add(self._as_event(self._anchor), residual, alpha=target.spread[0][0]))
+        y = target.from_latent(
+            torch.add(self._as_event(self._anchor), residual, alpha=target.spread[0][0])
+        )
         if support.integer:
             y = (y - 0.500001).ceil()  # the margin makes icdf(cdf(k)) equal k despite rounding
         if support.bounded:
-            y = y.clamp(support.low + support.open_low * 1e-7 * max(abs(support.low), 1e-30), support.high) + 0.0
+            y = (
+                y.clamp(
+                    support.low + support.open_low * 1e-7 * max(abs(support.low), 1e-30),
+                    support.high,
+                )
+                + 0.0
+            )
         return self._apply_affine(y)
 
     @torch.no_grad()

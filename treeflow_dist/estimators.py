@@ -47,7 +47,9 @@ class _TableEstimator(BaseEstimator):
 
     def _seed(self, y: Any) -> int:
         if y is None:
-            raise ValueError(f"{type(self).__name__} requires y to be passed, but the target y is None.")
+            raise ValueError(
+                f"{type(self).__name__} requires y to be passed, but the target y is None."
+            )
         if isinstance(self.random_state, int):
             return self.random_state
         return int(check_random_state(self.random_state).randint(2**30))
@@ -87,16 +89,30 @@ class TreeFlowRegressor(RegressorMixin, _TableEstimator):
         max_steps: int | None = None,
         random_state: Any = 0,
     ) -> None:
-        self.featurizer, self.context_net, self.flow, self.support = featurizer, context_net, flow, support
+        self.featurizer, self.context_net, self.flow, self.support = (
+            featurizer,
+            context_net,
+            flow,
+            support,
+        )
         self.point, self.loss, self.categorical, self.cv = point, loss, categorical, cv
         self.max_steps, self.random_state = max_steps, random_state
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None, **options: Any) -> Self:
         """Fit. Further options, such as `groups`, go to `TreeFlow.fit`."""
         support = self.support or constraints.real
-        model = TreeFlow(self.featurizer, self.context_net, self.flow, support, self._seed(y), self.max_steps)
-        settings = {"categorical": self.categorical, "cv": self.cv, "loss": self.loss, "progress": False}
-        self.model_ = model.fit(self._checked(X, reset=True), y, sample_weight=sample_weight, **settings | options)
+        model = TreeFlow(
+            self.featurizer, self.context_net, self.flow, support, self._seed(y), self.max_steps
+        )
+        settings = {
+            "categorical": self.categorical,
+            "cv": self.cv,
+            "loss": self.loss,
+            "progress": False,
+        }
+        self.model_ = model.fit(
+            self._checked(X, reset=True), y, sample_weight=sample_weight, **settings | options
+        )
         return self
 
     def predict_dist(self, X: Any) -> TreeFlowDistribution:
@@ -113,9 +129,16 @@ class TreeFlowRegressor(RegressorMixin, _TableEstimator):
             return self.predict_quantiles(X, [0.5])[..., 0]
         return getattr(self.predict_dist(X), point).numpy(force=True)
 
-    def predict_quantiles(self, X: Any, quantiles: Sequence[float] = (0.05, 0.5, 0.95)) -> np.ndarray:
+    def predict_quantiles(
+        self, X: Any, quantiles: Sequence[float] = (0.05, 0.5, 0.95)
+    ) -> np.ndarray:
         """Quantiles along the last dimension."""
-        return self.predict_dist(X).quantiles(checked_levels(quantiles).tolist()).movedim(0, -1).numpy(force=True)
+        return (
+            self.predict_dist(X)
+            .quantiles(checked_levels(quantiles).tolist())
+            .movedim(0, -1)
+            .numpy(force=True)
+        )
 
     def predict_interval(self, X: Any, level: float = 0.9) -> np.ndarray:
         """The central interval's low and high end along the last dimension."""
@@ -137,7 +160,14 @@ class _NeuroTreeEstimator(_TableEstimator):
     """One NeuroTree per fold, stopped early on the rows that each has not seen, and averaged."""
 
     def __init__(
-        self, *, trees: int = 32, depth: int = 4, categorical: Sequence[str | int] | None = None, cv: Any = None, max_steps: int | None = None, random_state: Any = 0
+        self,
+        *,
+        trees: int = 32,
+        depth: int = 4,
+        categorical: Sequence[str | int] | None = None,
+        cv: Any = None,
+        max_steps: int | None = None,
+        random_state: Any = 0,
     ) -> None:
         self.trees, self.depth, self.categorical, self.cv = trees, depth, categorical, cv
         self.max_steps, self.random_state = max_steps, random_state
@@ -146,29 +176,56 @@ class _NeuroTreeEstimator(_TableEstimator):
         """From `(members, rows, outputs)` and `(rows,)` to `(members, rows)`."""
         raise NotImplementedError
 
-    def _train(self, data: Observations, y: np.ndarray, start: Sequence[float], groups: Any, seed: int) -> None:
+    def _train(
+        self, data: Observations, y: np.ndarray, start: Sequence[float], groups: Any, seed: int
+    ) -> None:
         """`start` holds the outputs that are best without any feature."""
         check_enough(data.weight)
-        folds, schema = make_folds(y, groups, self.cv, seed, probes=False), Schema.infer(data.frame, self.categorical)
-        table, model = schema.encode(data.frame), NeuroTreeFeaturizer(trees=self.trees, depth=self.depth, width=len(start))
+        folds, schema = (
+            make_folds(y, groups, self.cv, seed, probes=False),
+            Schema.infer(data.frame, self.categorical),
+        )
+        table, model = (
+            schema.encode(data.frame),
+            NeuroTreeFeaturizer(trees=self.trees, depth=self.depth, width=len(start)),
+        )
         column = y[:, None]
         with seeded(seed, CPU):
-            model.fit(Examples(table, column, column, column, data.weight, folds, folds.count, seed, CPU, progress_bar(False)))
+            model.fit(
+                Examples(
+                    table,
+                    column,
+                    column,
+                    column,
+                    data.weight,
+                    folds,
+                    folds.count,
+                    seed,
+                    CPU,
+                    progress_bar(False),
+                )
+            )
             offset, target = torch.tensor(start, dtype=torch.float32), torch.from_numpy(y)
             features = model.float()(table).cast(offset)
 
             def loss(rows: Tensor, shares: Tensor) -> Tensor:
-                return (self._losses(_outputs(model, features[rows], offset), target[rows]) * shares).sum()
+                return (
+                    self._losses(_outputs(model, features[rows], offset), target[rows]) * shares
+                ).sum()
 
             tests = folds.tested == np.arange(folds.count)[:, None]
-            self.history_ = train_on_folds(model, loss, folds.trains.T * data.weight, tests * data.weight, self.max_steps)
+            self.history_ = train_on_folds(
+                model, loss, folds.trains.T * data.weight, tests * data.weight, self.max_steps
+            )
         self.schema_, self.start_, self.model_ = schema, offset.double(), model.double()
 
     def _member_outputs(self, X: Any) -> Tensor:
         frame = read_frame(self._checked(X))
         features = self.model_(self.schema_.encode(frame))
         starts = range(0, max(len(features), 1), NETWORK_ROWS)
-        return torch.cat([_outputs(self.model_, features[i : i + NETWORK_ROWS], self.start_) for i in starts], 1)
+        return torch.cat(
+            [_outputs(self.model_, features[i : i + NETWORK_ROWS], self.start_) for i in starts], 1
+        )
 
 
 def _outputs(model: NeuroTreeFeaturizer, features: Any, start: Tensor) -> Tensor:
@@ -186,9 +243,25 @@ class NeuroTreeRegressor(RegressorMixin, _NeuroTreeEstimator):
     """
 
     def __init__(
-        self, loss: str = "squared", *, power: float = 1.5, trees: int = 32, depth: int = 4, categorical: Sequence[str | int] | None = None, cv: Any = None, max_steps: int | None = None, random_state: Any = 0
+        self,
+        loss: str = "squared",
+        *,
+        power: float = 1.5,
+        trees: int = 32,
+        depth: int = 4,
+        categorical: Sequence[str | int] | None = None,
+        cv: Any = None,
+        max_steps: int | None = None,
+        random_state: Any = 0,
     ) -> None:
-        super().__init__(trees=trees, depth=depth, categorical=categorical, cv=cv, max_steps=max_steps, random_state=random_state)
+        super().__init__(
+            trees=trees,
+            depth=depth,
+            categorical=categorical,
+            cv=cv,
+            max_steps=max_steps,
+            random_state=random_state,
+        )
         self.loss, self.power = loss, power
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None, groups: Any = None) -> Self:
@@ -199,7 +272,9 @@ class NeuroTreeRegressor(RegressorMixin, _NeuroTreeEstimator):
             raise ValueError(f"power must lie between 1 and 2; got {self.power}.")
         seed, tweedie = self._seed(y), self.loss == "tweedie"
         support = Support.of(constraints.nonnegative if tweedie else constraints.real)
-        data = Observations.read(support, self._checked(X, reset=True), column_or_1d(y, warn=True), sample_weight)
+        data = Observations.read(
+            support, self._checked(X, reset=True), column_or_1d(y, warn=True), sample_weight
+        )
         y = data.low[:, 0]
         loc, scale = (0.0, y.mean() or 1.0) if tweedie else (np.median(y), robust_scale(y))
         self._train(data, (y - loc) / scale, [0.0] * (1 + (self.loss == "gaussian")), groups, seed)
@@ -218,7 +293,9 @@ class NeuroTreeRegressor(RegressorMixin, _NeuroTreeEstimator):
     def predict(self, X: Any) -> np.ndarray:
         """The mean, or under the absolute loss the median."""
         first = self._member_outputs(X)[..., 0]
-        return (first.exp() if self.loss == "tweedie" else first).mean(0).numpy() * self.scale_ + self.loc_
+        return (first.exp() if self.loss == "tweedie" else first).mean(
+            0
+        ).numpy() * self.scale_ + self.loc_
 
     def predict_dist(self, X: Any) -> Normal:
         """Each row's normal distribution, under the Gaussian loss."""
@@ -244,7 +321,13 @@ class NeuroTreeClassifier(ClassifierMixin, _NeuroTreeEstimator):
         if len(classes) < 2:
             raise ValueError("y has one class; classification needs at least two.")
         data = Observations.read(Support(), X, codes, sample_weight)
-        self._train(data, codes, np.log(np.bincount(codes, data.weight / data.weight.mean()) + 1e-3).tolist(), groups, seed)
+        self._train(
+            data,
+            codes,
+            np.log(np.bincount(codes, data.weight / data.weight.mean()) + 1e-3).tolist(),
+            groups,
+            seed,
+        )
         self.classes_ = classes
         return self
 

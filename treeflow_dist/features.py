@@ -158,7 +158,9 @@ class ColumnScaler:
 
     def standardise(self, numbers: Tensor) -> Tensor:
         """The kept columns with their missing values, centred before any cast can round them."""
-        standard = (numbers[:, self.kept] - numbers.new_tensor(self.loc)) / numbers.new_tensor(self.scale)
+        standard = (numbers[:, self.kept] - numbers.new_tensor(self.loc)) / numbers.new_tensor(
+            self.scale
+        )
         return standard.clamp(-1e30, 1e30)
 
     def __call__(self, numbers: Tensor, standard: Tensor | None = None) -> Tensor:

@@ -34,7 +34,15 @@ def check_enough(weight: np.ndarray) -> None:
 
 
 def fit_featurizer(
-    featurizer: Featurizer, support: Support, data: Observations, folds: Folds, categorical: Any, members: int, seed: int, device: torch.device, progress: bool | None
+    featurizer: Featurizer,
+    support: Support,
+    data: Observations,
+    folds: Folds,
+    categorical: Any,
+    members: int,
+    seed: int,
+    device: torch.device,
+    progress: bool | None,
 ) -> tuple[Featurizer, Fitted]:
     """Learn everything that comes before the networks, from a sample of every rank's rows."""
     rows = np.flatnonzero(data.weight > 0)
@@ -43,7 +51,9 @@ def fit_featurizer(
 
     def learn(shards: list[tuple[Observations, Folds]]) -> tuple[Featurizer, Fitted]:
         sample = Observations.concatenate([shard for shard, _ in shards])
-        split = Folds(*map(np.concatenate, zip(*(vars(each).values() for _, each in shards), strict=True)))
+        split = Folds(
+            *map(np.concatenate, zip(*(vars(each).values() for _, each in shards), strict=True))
+        )
         schema = Schema.infer(sample.frame, categorical)
         target = Target.infer(sample.low, sample.high, support, sample.single)
         tame = ~target.is_wild(sample.low, sample.high)
@@ -54,14 +64,31 @@ def fit_featurizer(
         )
         table, fitted = schema.encode(sample.frame), copy.deepcopy(featurizer)
         with progress_bar(progress, desc="Trees", total=0) as bar:
-            sizes = fitted.fit(Examples(table, y, low, high, sample.weight / sample.weight.mean(), split, members, seed, device, bar))
+            sizes = fitted.fit(
+                Examples(
+                    table,
+                    y,
+                    low,
+                    high,
+                    sample.weight / sample.weight.mean(),
+                    split,
+                    members,
+                    seed,
+                    device,
+                    bar,
+                )
+            )
         with torch.no_grad():
             anchors = fitted(table, split.tested).anchors[:, 0, : target.size].numpy()
         target = target.with_spread((y - anchors)[split.tested >= 0])
         covariates = sample.context.T
-        sizes = replace(sizes, columns=sizes.columns + len(covariates), targets=target.size, members=members)
+        sizes = replace(
+            sizes, columns=sizes.columns + len(covariates), targets=target.size, members=members
+        )
         context_loc = [float(np.median(each)) for each in covariates]
-        return fitted, Fitted(schema, target, sizes, context_loc, list(map(robust_scale, covariates)), {})
+        return fitted, Fitted(
+            schema, target, sizes, context_loc, list(map(robust_scale, covariates)), {}
+        )
 
     return ranks.on_all_shards((data[rows], folds[rows]), learn)
 
@@ -108,17 +135,30 @@ def _prepare(network: Network, data: Observations, fold: np.ndarray | None, loss
         raise ValueError("loss='crps' cannot score censored rows.")
     low, high = (torch.from_numpy(each).squeeze(1).to(device) for each in (low, high))  # type: ignore[assignment]
     weight = torch.from_numpy(data.weight / data.weight.mean() * ~wild).to(network._like)
-    return _Batch(features, low, None if torch.equal(low, high) else high, weight.expand(network._state.sizes.members, -1))
+    return _Batch(
+        features,
+        low,
+        None if torch.equal(low, high) else high,
+        weight.expand(network._state.sizes.members, -1),
+    )
 
 
 def fit_flow(
-    network: Network, data: Observations, folds: Folds, validation: Observations | None, loss: Loss, max_steps: int | None, progress: bool | None
+    network: Network,
+    data: Observations,
+    folds: Folds,
+    validation: Observations | None,
+    loss: Loss,
+    max_steps: int | None,
+    progress: bool | None,
 ) -> History:
     """Train the members together, each without its own fold, and calibrate their average."""
     state, device = network._state, network._like.device
     members = state.sizes.members
     own_folds = {network._fingerprint(data.frame): torch.from_numpy(folds.tested)}
-    all_folds = ranks.on_all_shards(own_folds, lambda shards: {k: v for each in shards for k, v in each.items()})
+    all_folds = ranks.on_all_shards(
+        own_folds, lambda shards: {k: v for each in shards for k, v in each.items()}
+    )
     # Scores are exact while the flow is being trained, whatever y's own dtype.
     network._fitted = replace(state, target=replace(state.target, single=False))
 
@@ -142,13 +182,23 @@ def fit_flow(
         return tests.score(network._distribution(tests.features, None), loss)
 
     history = train(
-        network, training_loss, validation_loss, some_rows(training.weight, None), rate=0.005, decay=0.1, max_steps=max_steps, progress=progress, interruptible=True
+        network,
+        training_loss,
+        validation_loss,
+        some_rows(training.weight, None),
+        rate=0.005,
+        decay=0.1,
+        max_steps=max_steps,
+        progress=progress,
+        interruptible=True,
     )
     variance = 1.0
     if members > 1:
         variance = _best_variance(tests, network._distribution(tests.features, None), loss)
         variance *= _averaging_gain(network, data, folds, loss)
-    network._fitted = replace(state, target=replace(state.target, sharpness=variance**-0.5), folds=all_folds)
+    network._fitted = replace(
+        state, target=replace(state.target, sharpness=variance**-0.5), folds=all_folds
+    )
     return history
 
 

@@ -13,7 +13,7 @@ from .layers import MemberLinear
 from .stages import StagedTransform, asinh
 
 TAIL_KNEE = 3.0  # residuals are compressed logarithmically beyond about this many scales
-SCALE_BOUND, TAIL_BOUND, ALPHA_BOUND, SHARPNESS_BOUND = 8.0, 1.0, 5.0, 3.0
+SCALE_BOUND, TAIL_BOUND, ALPHA_BOUND, SHARPNESS_BOUND = 8.0, 1.0, 5.0, 3.5
 BETA_BOUND, POSITION_BOUND = 1e3, 1e4
 
 
@@ -78,9 +78,9 @@ class ExactLaw(Law):
 
 
 def _bounded(raw: Tensor, limits: Tensor) -> Tensor:
-    """Softly bound `(parameters, *batch)` outputs, and add their starting values."""
-    start, bound = limits.view(2, -1, *[1] * (raw.dim() - 1))
-    return torch.addcmul(start, bound, (raw / bound).tanh())
+    """Keep `(parameters, *batch)` outputs where float32 can follow the flow."""
+    bound = limits.view(-1, *[1] * (raw.dim() - 1))
+    return raw.clamp(-bound, bound)
 
 
 @dataclass(frozen=True)
@@ -110,10 +110,12 @@ class AutoregressiveLaw(Law):
 
     def _sweep(self, values: Tensor, invert: bool) -> tuple[Tensor, Tensor]:
         targets, width, size = len(self.from_hidden), *self.from_hidden.shape[-2:]
-        shape = torch.broadcast_shapes(values.shape[:-1], self.rows.shape[1:])
-        values = values.expand(*shape, targets)
+        values = torch.broadcast_tensors(values, self.rows[0, ..., None])[0]
+        shape = values.shape[:-1]
         sizes = [targets * size, targets**2, width]
-        raws, lines, hidden, shares = self.rows.movedim(0, -1).split([*sizes, len(self.rows) - sum(sizes)], -1)
+        raws, lines, hidden, shares = self.rows.movedim(0, -1).split(
+            [*sizes, len(self.rows) - sum(sizes)], -1
+        )
         shares = shares.repeat_interleave(width // shares.shape[-1], -1)
         lines = lines.unflatten(-1, (targets, targets)).unbind(-1)
         shift = torch.zeros_like(values)
@@ -177,22 +179,25 @@ class ExactFlow(Flow):
         bounds = [POSITION_BOUND, SCALE_BOUND, TAIL_BOUND]
         for bound in (ALPHA_BOUND, BETA_BOUND, SHARPNESS_BOUND, POSITION_BOUND):
             bounds += [bound] * stages
-        self.register_buffer("limits", torch.stack([start, torch.tensor(bounds)]))
+        self.register_buffer("limits", torch.tensor(bounds))
         self.features, size = features, len(start)
         if features == 1:
             self.head = MemberLinear(members, context, size, gain=0)
         else:
             self.head = MemberLinear(members, context, features * (size + features), gain=0)
             self.hidden = MemberLinear(members, context, hidden)
-            self.into_hidden = nn.Parameter(torch.randn(features, 1, 1, hidden).repeat(1, members, 1, 1) / features**0.5)
+            self.into_hidden = nn.Parameter(
+                torch.randn(features, 1, 1, hidden).repeat(1, members, 1, 1) / features**0.5
+            )
             self.hidden.weight.data[1:] = self.hidden.weight.data[0]
             self.out_weight = nn.Parameter(torch.zeros(features, members, hidden, size))
+        self.head.bias.data[:, : features * size] = start.repeat(features)
 
     def forward(self, context: Tensor, shares: Tensor | None = None) -> Law:
         raw = self.head(context).movedim(-1, 0)
         if shares is not None:
             shares = shares[(slice(None), *[None] * (raw.dim() - 1 - shares.dim()))]
-            raw = (raw * shares).sum(1)
+            raw = raw.squeeze(1) if shares.numel() == 1 else (raw * shares).sum(1)
         if self.features == 1:
             return ExactLaw(_bounded(raw, self.limits))
         hidden = self.hidden(context).movedim(-1, 0)
@@ -203,4 +208,6 @@ class ExactFlow(Flow):
             hidden = hidden.transpose(0, 1).flatten(0, 1)
             into_hidden, from_hidden = into_hidden.flatten(1), from_hidden.flatten(1, 2)
         parts = [part.expand(-1, *raw.shape[1:]) for part in (raw, hidden, shares)]
-        return AutoregressiveLaw(torch.cat(parts), into_hidden.clone(), from_hidden.clone(), self.limits)
+        return AutoregressiveLaw(
+            torch.cat(parts), into_hidden.clone(), from_hidden.clone(), self.limits
+        )

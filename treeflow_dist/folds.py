@@ -47,7 +47,9 @@ def make_folds(y: np.ndarray, groups: Any, cv: Any, seed: int, probes: bool = Tr
         if len(groups) != rows:
             raise ValueError(f"groups has {len(groups)} values, but X has {rows} rows.")
         positions, uniques = distinct("groups", groups)
-        groups = np.unique([level_name(group) for group in uniques], return_inverse=True)[1][positions]
+        groups = np.unique([level_name(group) for group in uniques], return_inverse=True)[1][
+            positions
+        ]
         if len(np.unique(groups)) < 2:
             raise ValueError("groups needs at least two groups, so that one can be held out.")
     shuffled = cv is None or isinstance(cv, int)
@@ -58,13 +60,17 @@ def make_folds(y: np.ndarray, groups: Any, cv: Any, seed: int, probes: bool = Tr
     tested, trains = np.full(rows, -1, np.int8), []
     for fold, (train, test) in enumerate(check_cv(cv).split(y, y, groups)):
         if fold == MAX_FOLDS:
-            raise ValueError(f"cv gives more than {MAX_FOLDS} splits, and each needs its own trees.")
+            raise ValueError(
+                f"cv gives more than {MAX_FOLDS} splits, and each needs its own trees."
+            )
         trains.append(np.zeros(rows, bool))
         trains[-1][train] = True
         if trains[-1][test].any():
             raise ValueError(f"Split {fold} of cv tests rows that it also trains on.")
         if groups is not None and np.intersect1d(groups[train], groups[test]).size:
-            raise ValueError(f"Split {fold} of cv divides a group. Use a splitter such as GroupKFold.")
+            raise ValueError(
+                f"Split {fold} of cv divides a group. Use a splitter such as GroupKFold."
+            )
         tested[test] = fold
     if len(trains) < 2:
         raise ValueError("cv must give at least two splits. For one, use validation=(X, y).")

@@ -89,7 +89,11 @@ def _read_array(X: Any, fitted_names: list[str] | None) -> Frame:
 def as_array(values: Any) -> np.ndarray:
     """View values as NumPy. Masked entries become missing, and mixed lists keep their types."""
     if isinstance(values, Tensor):
-        return values.detach().cpu().double().numpy() if values.itemsize < 4 else values.numpy(force=True)
+        return (
+            values.detach().cpu().double().numpy()
+            if values.itemsize < 4
+            else values.numpy(force=True)
+        )
     if isinstance(values, np.ma.MaskedArray):
         return np.where(np.ma.getmaskarray(values), None, values.data)  # type: ignore[call-overload]
     array = np.asarray(values)

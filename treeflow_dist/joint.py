@@ -112,7 +112,9 @@ class JointTreeFlowDistribution(TreeFlowDistribution):
     def _points(self, dims: int | None = None) -> Tensor:
         return self._from_normal(self._scores(len(self.batch_shape) if dims is None else dims))
 
-    def _over_points(self, reduce: Callable[..., Tensor], *values: Tensor, keeps_event: bool = True) -> Tensor:
+    def _over_points(
+        self, reduce: Callable[..., Tensor], *values: Tensor, keeps_event: bool = True
+    ) -> Tensor:
         def query(d: JointTreeFlowDistribution, *values: Tensor) -> Tensor:
             shape = values[0].shape[:-1] if values else d.batch_shape
             return reduce(d._points(len(shape)).expand(POINTS, *shape, -1), *values)
@@ -140,7 +142,9 @@ class JointTreeFlowDistribution(TreeFlowDistribution):
 
     def _peaks(self, k: int) -> Tensor:
         count = max(ASCENTS, 2 * k)
-        return self._chunked(lambda d: d._separate(d._ascend(count), k), cost=CANDIDATES, keeps_event=True)
+        return self._chunked(
+            lambda d: d._separate(d._ascend(count), k), cost=CANDIDATES, keeps_event=True
+        )
 
     def _ascend(self, count: int) -> Tensor:
         """Climb from `count` dense, well-spread points, moving in the normal scores."""

@@ -68,10 +68,14 @@ def pair(forecast: Forecast, y: Any) -> tuple[Forecast, Tensor]:
         forecast = forecast.expand(y.shape[:1])  # one forecast for every row
     shape = forecast.batch_shape + forecast.event_shape
     if shape != y.shape:
-        raise ValueError(f"The forecast has shape {tuple(shape)}, but y has shape {tuple(y.shape)}.")
+        raise ValueError(
+            f"The forecast has shape {tuple(shape)}, but y has shape {tuple(y.shape)}."
+        )
     forecast, counts = unmask(forecast)
     y = y.to(draw(forecast, 1).device)
-    return forecast, y.where(counts.view(counts.shape + (1,) * len(forecast.event_shape)).to(y.device), torch.nan)
+    return forecast, y.where(
+        counts.view(counts.shape + (1,) * len(forecast.event_shape)).to(y.device), torch.nan
+    )
 
 
 def draw(forecast: Forecast, count: int = DRAWS) -> Tensor:
@@ -90,7 +94,9 @@ def log_prob(d: td.Distribution, x: Tensor) -> Tensor:
     missing = x.isnan().any(event) if event else x.isnan()
     inside = d.support.check(x) & ~missing  # type: ignore[union-attr]
     stand_in = draw(d, 1)[0]
-    safe = torch.where(inside.view(inside.shape + (1,) * len(event)), x, stand_in).to(stand_in.dtype)
+    safe = torch.where(inside.view(inside.shape + (1,) * len(event)), x, stand_in).to(
+        stand_in.dtype
+    )
     return d.log_prob(safe).where(inside, -inf).where(~missing, torch.nan)
 
 
@@ -104,7 +110,9 @@ def _cdf(d: Any, x: Tensor) -> Tensor:
     for kind, twin in SCIPY_TWINS.items():
         if isinstance(d, kind):
             family, *arguments = twin(d)
-            return x.new_tensor(family.cdf(*(each.double().numpy(force=True) for each in (x, *arguments))))
+            return x.new_tensor(
+                family.cdf(*(each.double().numpy(force=True) for each in (x, *arguments)))
+            )
     low, high = getattr(d.support, "lower_bound", -inf), getattr(d.support, "upper_bound", inf)
     inside = (x > low) & (x < high)
     if isinstance(d, td.TransformedDistribution):
@@ -154,7 +162,9 @@ class Marginals(ABC):
 
     def quantiles(self, levels: Any) -> Tensor:
         """Quantiles at the same levels for every row, along a new first dimension."""
-        return self.quantile(grid(torch.as_tensor(levels, dtype=torch.float64).to(self.like), self.like.dim()))
+        return self.quantile(
+            grid(torch.as_tensor(levels, dtype=torch.float64).to(self.like), self.like.dim())
+        )
 
     def modes(self, k: int) -> Tensor:
         def locate(z: Tensor) -> Tensor:
@@ -183,7 +193,10 @@ class _Exact(Marginals):
                 return self.d.icdf(level).double()
         position, step = torch.zeros_like(level), 40.0
         for _ in range(56):  # bisection in asinh(x) needs no bracket
-            position, step = torch.where(self.cdf(position.sinh()) < level, position + step, position - step), step / 2
+            position, step = (
+                torch.where(self.cdf(position.sinh()) < level, position + step, position - step),
+                step / 2,
+            )
         return position.sinh().round() if self.discrete else position.sinh()
 
     def crps(self, y: Tensor, lower: float, upper: float) -> Tensor:
@@ -219,11 +232,18 @@ class _Sampled(Marginals):
         return result.movedim(-1, 0).reshape(values.shape).where(~spoiled, torch.nan)
 
     def cdf(self, x: Tensor) -> Tensor:
-        return self._along_last(x, lambda x: torch.searchsorted(self.ordered, x, right=True).double()) / len(self.samples)
+        return self._along_last(
+            x, lambda x: torch.searchsorted(self.ordered, x, right=True).double()
+        ) / len(self.samples)
 
     def quantile(self, level: Tensor) -> Tensor:
         count = len(self.samples)
-        return self._along_last(level, lambda q: self.ordered.gather(-1, ((q.nan_to_num() * count - 1e-9).ceil().long() - 1).clamp(0, count - 1)))
+        return self._along_last(
+            level,
+            lambda q: self.ordered.gather(
+                -1, ((q.nan_to_num() * count - 1e-9).ceil().long() - 1).clamp(0, count - 1)
+            ),
+        )
 
     def log_density(self, x: Tensor) -> Tensor:
         """A Gaussian kernel estimate with Scott's bandwidth."""
@@ -231,8 +251,13 @@ class _Sampled(Marginals):
         width = (self.ordered.std(-1, keepdim=True) * count**-0.2).clamp(min=1e-100)
 
         def estimate(points: Tensor) -> Tensor:
-            kernels = (normal.log_density((point - self.ordered) / width) for point in points.split(1, -1))
-            return torch.stack([kernel.logsumexp(-1) for kernel in kernels], -1) - (width * count).log()
+            kernels = (
+                normal.log_density((point - self.ordered) / width) for point in points.split(1, -1)
+            )
+            return (
+                torch.stack([kernel.logsumexp(-1) for kernel in kernels], -1)
+                - (width * count).log()
+            )
 
         return self._along_last(x, estimate)
 
@@ -251,7 +276,11 @@ class _Sampled(Marginals):
 
         rows = max(2**15 // count, 1)  # small enough for the cache, and for torch to use one thread
         with ThreadPoolExecutor(torch.get_num_threads()) as executor:
-            parts = executor.map(score, self.samples.reshape(count, y.numel()).split(rows, 1), y.reshape(-1).split(rows))
+            parts = executor.map(
+                score,
+                self.samples.reshape(count, y.numel()).split(rows, 1),
+                y.reshape(-1).split(rows),
+            )
             return torch.cat(list(parts)).view(y.shape)
 
 

@@ -61,14 +61,23 @@ class TreeFlow(Network):
         super().__init__()
         if max_steps is not None and max_steps < 1:
             raise ValueError(f"max_steps must be at least 1; got {max_steps}.")
-        self._parts = Parts(featurizer or CatBoostFeaturizer(), context_net or ContextNet, flow or ExactFlow)
+        self._parts = Parts(
+            featurizer or CatBoostFeaturizer(), context_net or ContextNet, flow or ExactFlow
+        )
         self._support = Support.of(support)
         self.seed, self.max_steps = int(seed), max_steps
         self.history: History = {}
 
     @classmethod
     def paper(
-        cls, *, trees: int = 200, depth: int = 4, context: int = 128, hidden: Sequence[int] = (16, 16), blocks: int = 2, **options: Any
+        cls,
+        *,
+        trees: int = 200,
+        depth: int = 4,
+        context: int = 128,
+        hidden: Sequence[int] = (16, 16),
+        blocks: int = 2,
+        **options: Any,
     ) -> Self:
         """The architecture of Wielopolski and Zięba's paper, sized as for its mixed-type tables.
 
@@ -126,7 +135,9 @@ class TreeFlow(Network):
         elif isinstance(validation, Sequence) and len(validation) == 2:
             held_out = Observations.read(self._support, *validation)
         elif validation is not None:
-            raise TypeError(f"validation must be (X, y) or a mapping; got {type(validation).__name__}.")
+            raise TypeError(
+                f"validation must be (X, y) or a mapping; got {type(validation).__name__}."
+            )
         check_enough(data.weight)
         folds = make_folds(data.low, groups, cv, self.seed)
         members = folds.count if self._parts.has_members else 1
@@ -134,7 +145,17 @@ class TreeFlow(Network):
         draft = Network().to(device or self._like.device, self._like.dtype)
         ranks.join(draft._like.is_cuda)
         with seeded(self.seed, draft._like.device):
-            fitted = fit_featurizer(self._parts.featurizer, self._support, data, folds, categorical, members, self.seed, draft._like.device, progress)
+            fitted = fit_featurizer(
+                self._parts.featurizer,
+                self._support,
+                data,
+                folds,
+                categorical,
+                members,
+                self.seed,
+                draft._like.device,
+                progress,
+            )
             self._assemble(draft, *fitted)
             self.history = fit_flow(draft, data, folds, held_out, loss, self.max_steps, progress)
         self._like, self._fitted = draft._like, draft._fitted
@@ -150,11 +171,19 @@ class TreeFlow(Network):
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the fitted model to one file, atomically and without pickle."""
         settings = {"seed": self.seed, "max_steps": self.max_steps}
-        storage.write(path, {"parts": self._parts.describe(), "settings": settings, "state": self.state_dict()})
+        storage.write(
+            path,
+            {"parts": self._parts.describe(), "settings": settings, "state": self.state_dict()},
+        )
 
     @classmethod
     def load(
-        cls, path: str | os.PathLike[str], *, featurizer: Featurizer | None = None, context_net: Factory | None = None, flow: Factory | None = None
+        cls,
+        path: str | os.PathLike[str],
+        *,
+        featurizer: Featurizer | None = None,
+        context_net: Factory | None = None,
+        flow: Factory | None = None,
     ) -> Self:
         """Read a saved model onto the CPU. A file names only built-in parts: pass custom ones again."""
         saved = storage.read(path)
@@ -180,7 +209,9 @@ class TreeFlow(Network):
         self.history, self._support = state["history"], support
         self._assemble(self, copy.deepcopy(self._parts.featurizer), fitted)
 
-    def load_state_dict(self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False) -> Any:
+    def load_state_dict(
+        self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False
+    ) -> Any:
         """Become the fitted model that gave `state_dict`, with its dtype, on this model's device."""
         device, state_dict = self._like.device, copy.deepcopy(state_dict)
         with seeded(self.seed, torch.device("cpu")):

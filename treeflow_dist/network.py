@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from .base import broadcast
 from .distribution import TreeFlowDistribution
 from .features import Features, Featurizer, Sizes
 from .flows import Flow
@@ -128,7 +129,11 @@ class Network(nn.Module):
 
     def _featurize(self, frame: Frame, fold: np.ndarray | None = None) -> Features:
         features = Features.concatenate(list(self._feature_chunks(frame, fold)))
-        return features if len(frame.shape) == 1 else features.map(lambda t: t.unflatten(0, frame.shape))
+        return (
+            features
+            if len(frame.shape) == 1
+            else features.map(lambda t: t.unflatten(0, frame.shape))
+        )
 
     def _with_context(self, features: Features, context: Any) -> Features:
         """Append the standardised covariates to the columns."""
@@ -147,8 +152,10 @@ class Network(nn.Module):
         if context.shape[-1:] != (count,):
             raise ValueError(f"context has shape {tuple(context.shape)}; it must end in {count}.")
         context = context.to(self._like.device, torch.float64)
-        standard = (context - constant(state.context_loc, context)) / constant(state.context_scale, context)
-        shape, kept = torch.broadcast_shapes(features.shape, context.shape[:-1]), len(features.shape)
+        standard = (context - constant(state.context_loc, context)) / constant(
+            state.context_scale, context
+        )
+        shape, kept = broadcast(features.shape, context.shape[:-1]), len(features.shape)
         features = features.map(lambda t: t.expand(*shape, *t.shape[kept:]))
         columns = [features.columns, standard.to(self._like.dtype).expand(*shape, count)]
         return replace(features, columns=torch.cat(columns, -1))
@@ -172,19 +179,26 @@ class Network(nn.Module):
             if length <= step:
                 pieces.append(self._distribution(features, weights))
             else:
-                pieces += [self._distribution(features[..., i : i + step], weights) for i in range(0, length, step)]
+                pieces += [
+                    self._distribution(features[..., i : i + step], weights)
+                    for i in range(0, length, step)
+                ]
         whole = type(pieces[0]).concatenate(pieces)
         return whole if shares.dim() == 1 else whole.sharpened(1.0)
 
     def _distribution(self, features: Features, shares: Tensor | None) -> TreeFlowDistribution:
         """With no `shares`, the members stay apart as the first batch dimension."""
         if not features.shape:
-            return self._distribution(features[None], None if shares is None else shares[:, None])[0]
+            return self._distribution(features[None], None if shares is None else shares[:, None])[
+                0
+            ]
         target, members = self._state.target, self._state.sizes.members
         anchors = features.anchors.movedim(-2, 0)
         if len(anchors) != members:
             anchors = anchors.mean(0, keepdim=True).expand(members, *anchors.shape[1:])
-        law = self.flow(self.context_net(features, anchors, self.featurizer.refine(features)), shares)
+        law = self.flow(
+            self.context_net(features, anchors, self.featurizer.refine(features)), shares
+        )
         anchors = anchors[..., : target.size]
         anchor = anchors if shares is None else (anchors * shares.unsqueeze(-1)).sum(0)
         kind = TreeFlowDistribution if target.size == 1 else JointTreeFlowDistribution

@@ -11,7 +11,16 @@ from torch import Tensor, nn
 
 from . import boosters
 from .context import EMBEDDING
-from .features import ColumnScaler, Examples, Features, Featurizer, Sizes, level_indexes, level_offsets, squash
+from .features import (
+    ColumnScaler,
+    Examples,
+    Features,
+    Featurizer,
+    Sizes,
+    level_indexes,
+    level_offsets,
+    squash,
+)
 from .layers import MemberBag
 from .neurotree import NeuroTree
 from .schema import Table
@@ -38,7 +47,9 @@ class NeuroTreeFeaturizer(Featurizer):
         self.soft_columns: list[list[int]] = []  # each softened split's place in the table, or -1
 
     @classmethod
-    def from_catboost(cls, model: CatBoost, *, trees: int | None = None, sharpness: float = 8.0, width: int = 16) -> Self:
+    def from_catboost(
+        cls, model: CatBoost, *, trees: int | None = None, sharpness: float = 8.0, width: int = 16
+    ) -> Self:
         """Start from a trained model's splits, and go on training them.
 
         Splits on categories, times and missing values stay hard. Leaf values start afresh, since
@@ -64,7 +75,9 @@ class NeuroTreeFeaturizer(Featurizer):
     def unfitted(self) -> Featurizer:
         if self.source is None:
             return super().unfitted()
-        return self.from_catboost(self.source, trees=self.trees, sharpness=self.sharpness, width=self.width)
+        return self.from_catboost(
+            self.source, trees=self.trees, sharpness=self.sharpness, width=self.width
+        )
 
     def fit(self, examples: Examples) -> Sizes:
         self.scaler = ColumnScaler.infer(examples.table.numbers.numpy())
@@ -79,7 +92,9 @@ class NeuroTreeFeaturizer(Featurizer):
         self.sizes = [members, levels]
         self.levels = MemberBag(members, levels, EMBEDDING, dropout=0) if levels else None
         inputs = max(self.scaler.width + EMBEDDING * bool(levels), 1)
-        self.forests = nn.ModuleList(NeuroTree(inputs, self.width, self.depth, self.trees) for _ in range(members))
+        self.forests = nn.ModuleList(
+            NeuroTree(inputs, self.width, self.depth, self.trees) for _ in range(members)
+        )
 
     @torch.no_grad()
     def _soften(self, source: CatBoost, table: Table) -> None:
@@ -104,17 +119,30 @@ class NeuroTreeFeaturizer(Featurizer):
 
     def forward(self, table: Table, fold: np.ndarray | None = None) -> Features:
         """A softened model's `leaves` are its hard turns, `(rows, trees * depth)`."""
-        turns = torch.zeros(len(table), self.trees * self.depth * bool(self.soft_columns), dtype=torch.int8)
+        turns = torch.zeros(
+            len(table), self.trees * self.depth * bool(self.soft_columns), dtype=torch.int8
+        )
         if self.source is not None and len(table):
             leaves = boosters.leaves(self.source, boosters.raw_pool(self.source, table))
             upper = (leaves[..., None] >> np.arange(self.depth)) & 1
-            is_hard = np.pad(~table.numbers.isfinite().numpy(), ((0, 0), (0, 1)), constant_values=True)
-            turns = torch.from_numpy((2 * upper - 1) * is_hard[:, self.soft_columns]).flatten(1).to(turns)
+            is_hard = np.pad(
+                ~table.numbers.isfinite().numpy(), ((0, 0), (0, 1)), constant_values=True
+            )
+            turns = (
+                torch.from_numpy((2 * upper - 1) * is_hard[:, self.soft_columns])
+                .flatten(1)
+                .to(turns)
+            )
         no_anchors = table.numbers.new_zeros(len(table), 1, self.targets)
         return Features(self.scaler(table.numbers), level_indexes(table), turns, no_anchors)
 
     def refine(self, features: Features) -> Tensor:
-        return torch.stack([forest(*inputs) for forest, inputs in zip(self.forests, self._inputs(features), strict=True)])
+        return torch.stack(
+            [
+                forest(*inputs)
+                for forest, inputs in zip(self.forests, self._inputs(features), strict=True)
+            ]
+        )
 
     def leaf_weights(self, features: Features) -> Tensor:
         """`(members, *rows, trees, leaves)`: how each row spreads over each tree's leaves."""
@@ -122,19 +150,32 @@ class NeuroTreeFeaturizer(Featurizer):
         return torch.stack([forest.leaf_weights(*inputs) for forest, inputs in pairs])
 
     def _inputs(self, features: Features) -> list[tuple[Tensor, Tensor | None]]:
-        x = features.columns[..., : self.scaler.width].expand(len(self.forests), *features.shape, -1)
+        x = features.columns[..., : self.scaler.width].expand(
+            len(self.forests), *features.shape, -1
+        )
         if self.levels is not None:
             x = torch.cat([x, self.levels(features.levels)], -1)
         elif not self.scaler.width:
             x = nn.functional.pad(x, (0, 1))
-        forced = features.leaves.unflatten(-1, (self.trees, self.depth)) if self.soft_columns else None
+        forced = (
+            features.leaves.unflatten(-1, (self.trees, self.depth)) if self.soft_columns else None
+        )
         return [(member, forced) for member in x]
 
     def get_extra_state(self) -> dict[str, Any]:
-        values = {name: getattr(self, name) for name in ("sizes", "targets", "sharpness", "soft_columns")}
-        return {"values": values, "scaler": asdict(self.scaler), "source": boosters.to_tensor(self.source)}
+        values = {
+            name: getattr(self, name) for name in ("sizes", "targets", "sharpness", "soft_columns")
+        }
+        return {
+            "values": values,
+            "scaler": asdict(self.scaler),
+            "source": boosters.to_tensor(self.source),
+        }
 
     def set_extra_state(self, state: dict[str, Any]) -> None:
         vars(self).update(state["values"])
-        self.scaler, self.source = ColumnScaler(**state["scaler"]), boosters.from_tensor(state["source"])
+        self.scaler, self.source = (
+            ColumnScaler(**state["scaler"]),
+            boosters.from_tensor(state["source"]),
+        )
         self._build(*self.sizes)

@@ -28,7 +28,9 @@ class NeuroTree(nn.Module):
         torch.Size([10, 5, 1])
     """
 
-    def __init__(self, in_features: int, out_features: int, depth: int = 4, trees: int = 64) -> None:
+    def __init__(
+        self, in_features: int, out_features: int, depth: int = 4, trees: int = 64
+    ) -> None:
         super().__init__()
         if min(in_features, out_features, depth, trees) < 1 or depth > MAX_DEPTH:
             raise ValueError(
@@ -55,11 +57,13 @@ class NeuroTree(nn.Module):
         """
         # Starting from leaf 0, each upward turn swaps one leaf's value for another's. So the sum
         # needs only the weight that turns up at each node, and the leaves' weights are never built.
-        total = self.values[0].sum(0)
+        total = self.values[0].sum(0)[:, None]
         for upper in self._descend(x, forced)[1]:
             lower_values, upper_values = self.values[: 2 * len(upper)].chunk(2)
-            total = torch.addmm(total, upper.flatten(0, 1).T, (upper_values - lower_values).flatten(0, 1))
-        return (total / self.trees).view(*x.shape[:-1], self.out_features)
+            total = torch.addmm(
+                total, (upper_values - lower_values).flatten(0, 1).T, upper.flatten(0, 1)
+            )
+        return (total.T / self.trees).reshape(*x.shape[:-1], self.out_features)
 
     def leaf_weights(self, x: Tensor, forced: Tensor | None = None) -> Tensor:
         """`(..., trees, leaves)` products of the shares along each path. They sum to 1."""
@@ -76,7 +80,10 @@ class NeuroTree(nn.Module):
             raise ValueError(f"x has shape {tuple(x.shape)}; it must end in {self.in_features}.")
         rows = prod(x.shape[:-1])
         selection = nn.functional.normalize(self.selection.tanh(), p=1, dim=-1)
-        splits = torch.cat([selection, self.threshold[..., None]], -1) * self.log_sharpness.exp()[..., None]
+        splits = (
+            torch.cat([selection, self.threshold[..., None]], -1)
+            * self.log_sharpness.exp()[..., None]
+        )
         inputs = nn.functional.pad(x.reshape(rows, self.in_features), (0, 1), value=1).T
         reach, uppers = x.new_ones(()), list[Tensor]()
         for level, nodes in enumerate(splits.split([2**level for level in range(self.depth)])):
@@ -95,7 +102,13 @@ class StackTree(nn.Module):
     """`layers` NeuroTrees in a row, joined by a residual stream of width `hidden`."""
 
     def __init__(
-        self, in_features: int, out_features: int, depth: int = 4, trees: int = 64, hidden: int = 16, layers: int = 3
+        self,
+        in_features: int,
+        out_features: int,
+        depth: int = 4,
+        trees: int = 64,
+        hidden: int = 16,
+        layers: int = 3,
     ) -> None:
         super().__init__()
         if layers < 1:

@@ -30,17 +30,27 @@ class Observations:
 
     @classmethod
     def read(
-        cls, support: Support, X: Any, y: Any, sample_weight: Any = None, context: Any = None, y_upper: Any = None
+        cls,
+        support: Support,
+        X: Any,
+        y: Any,
+        sample_weight: Any = None,
+        context: Any = None,
+        y_upper: Any = None,
     ) -> "Observations":
         frame = read_frame(X)
         if len(frame.shape) != 1:
-            raise ValueError(f"X must be rows by columns to fit; its rows have shape {frame.shape}.")
+            raise ValueError(
+                f"X must be rows by columns to fit; its rows have shape {frame.shape}."
+            )
         frame, rows = Frame(frame.columns, frame.shape, frame.named), len(frame)
         low = _matrix("y", y, rows, allow_infinite=y_upper is not None)
         if not 0 < low.shape[1] <= MAX_TARGETS:
             raise ValueError(f"y has {low.shape[1]} columns; it needs between 1 and {MAX_TARGETS}.")
         if low.shape[1] > 1 and (support.bounded or y_upper is not None):
-            raise ValueError(f"support and y_upper need one target, but y has {low.shape[1]} columns.")
+            raise ValueError(
+                f"support and y_upper need one target, but y has {low.shape[1]} columns."
+            )
         high = low
         if y_upper is not None:
             high = _matrix("y_upper", y_upper, rows, allow_infinite=True, width=1)
@@ -49,7 +59,14 @@ class Observations:
         if support.bounded:
             support.check(low, high)
         covariates = np.zeros((rows, 0)) if context is None else _matrix("context", context, rows)
-        return cls(frame, low, high, read_weights(sample_weight, rows), covariates, as_array(y).dtype == np.float32)
+        return cls(
+            frame,
+            low,
+            high,
+            read_weights(sample_weight, rows),
+            covariates,
+            as_array(y).dtype == np.float32,
+        )
 
     def __len__(self) -> int:
         return len(self.frame)
@@ -63,7 +80,9 @@ class Observations:
         if len(parts) == 1:
             return parts[0]
         frame = read_frame(pd.concat([pd.DataFrame(part.frame.columns) for part in parts]))
-        arrays = zip(*((part.low, part.high, part.weight, part.context) for part in parts), strict=True)
+        arrays = zip(
+            *((part.low, part.high, part.weight, part.context) for part in parts), strict=True
+        )
         return Observations(frame, *map(np.concatenate, arrays), parts[0].single)  # type: ignore[call-arg,arg-type]
 
 
@@ -77,7 +96,9 @@ def read_weights(sample_weight: Any, rows: int) -> np.ndarray:
     return weight[:, 0]
 
 
-def _matrix(name: str, values: Any, rows: int, allow_infinite: bool = False, width: int | None = None) -> np.ndarray:
+def _matrix(
+    name: str, values: Any, rows: int, allow_infinite: bool = False, width: int | None = None
+) -> np.ndarray:
     matrix = read_numbers(name, values)
     if matrix.ndim not in (1, 2) or len(matrix) != rows or (width and matrix.size != rows * width):
         raise ValueError(f"{name} has shape {matrix.shape}, but X has {rows} rows.")

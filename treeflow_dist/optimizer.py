@@ -14,7 +14,6 @@ MAX_ROTATED = 256  # a longer side costs more to rotate than it gains
 MOMENTUM, MEMORY, MAX_NORM = 0.9, 0.99, 5.0
 
 
-
 class _Rotation:
     """Tracks the eigenbases of one (batched) matrix's gradient covariances, side by side."""
 
@@ -78,9 +77,9 @@ class Soap:
         for grad in grads:
             grad.nan_to_num_(0, 0, 0)
         for i, rotation in self.rotations.items():
-            if self.steps < 20 or self.steps % 2:
+            if self.steps < 50 or self.steps % 3 == 0:
                 rotation.observe(grads[i])
-            if self.steps in (2, 5, 10) or self.steps % 20 == 0:
+            if self.steps in (2, 5, 10, 20, 60) or self.steps % 40 == 0:
                 rotation.refresh(self.means[i], self.squares[i])
             grads[i] = rotation.turn(grads[i])
         torch._foreach_lerp_(self.means, grads, 1 - MOMENTUM)

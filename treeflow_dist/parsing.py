@@ -18,7 +18,9 @@ TRUTH_VALUES = {"true": "1", "false": "0"}
 NUMBER = re.compile(r"[-+]?((\d+\.?\d*|\.\d+)(e[-+]?\d+)?|inf|infinity)")
 FORMATTED_NUMBER = re.compile(r"[-+(]?[$€£]? ?[-+]?[.,]?\d[\d.,' ]*(e[-+]?\d+)? ?[%$€£]?\)?")
 ISO_DATE = re.compile(r"\d{4}-\d\d-\d\d([t ]\d\d:.*)?")
-ANY_DATE = re.compile(r"(\d{1,2}[-/.]\d{1,2}[-/.]\d{4}|\d{4}[-/.]\d{1,2}[-/.]\d{1,2}|\d{1,2}/\d{1,2}/\d\d)([t ].*)?")
+ANY_DATE = re.compile(
+    r"(\d{1,2}[-/.]\d{1,2}[-/.]\d{4}|\d{4}[-/.]\d{1,2}[-/.]\d{1,2}|\d{1,2}/\d{1,2}/\d\d)([t ].*)?"
+)
 
 
 def tidy(value: Any) -> str:

@@ -23,7 +23,15 @@ Factory = Callable[..., nn.Module]
 BUILT_IN: dict[str, Factory] = {
     part.__name__: part
     for part in (
-        CatBoostFeaturizer, NeuroTreeFeaturizer, ContextNet, ShallowContextNet, ExactFlow, PaperFlow, zuko.flows.CNF, zuko.flows.NSF, zuko.flows.MAF,
+        CatBoostFeaturizer,
+        NeuroTreeFeaturizer,
+        ContextNet,
+        ShallowContextNet,
+        ExactFlow,
+        PaperFlow,
+        zuko.flows.CNF,
+        zuko.flows.NSF,
+        zuko.flows.MAF,
     )
 }
 
@@ -38,7 +46,9 @@ class Parts:
 
     def __post_init__(self) -> None:
         if not isinstance(self.featurizer, Featurizer):
-            raise TypeError(f"featurizer must be an instance of Featurizer; got {self.featurizer!r}.")
+            raise TypeError(
+                f"featurizer must be an instance of Featurizer; got {self.featurizer!r}."
+            )
         for name in ("context_net", "flow"):
             if isinstance(part := getattr(self, name), nn.Module) or not callable(part):
                 raise TypeError(
@@ -60,7 +70,11 @@ class Parts:
         """Each part's name and options, or None for one that `load` must be given again."""
         kind = type(self.featurizer)
         featurizer = partial(kind, **self.featurizer.options())
-        return {"featurizer": _describe(featurizer), "context_net": _describe(self.context_net), "flow": _describe(self.flow)}
+        return {
+            "featurizer": _describe(featurizer),
+            "context_net": _describe(self.context_net),
+            "flow": _describe(self.flow),
+        }
 
     @classmethod
     def restore(cls, described: dict[str, Any], given: dict[str, Any]) -> "Parts":
@@ -69,7 +83,9 @@ class Parts:
             if given[role] is not None:
                 parts[role] = copy.deepcopy(given[role])
             elif description is None:
-                raise ValueError(f"This model has a custom {role}. Pass it again: load(path, {role}=...).")
+                raise ValueError(
+                    f"This model has a custom {role}. Pass it again: load(path, {role}=...)."
+                )
             else:
                 factory = partial(BUILT_IN[description["name"]], **description["options"])
                 parts[role] = factory() if role == "featurizer" else factory

@@ -30,7 +30,9 @@ def find_peaks(height: Callable[[Tensor], Tensor], like: Tensor, k: int) -> Tens
 
     def climb(index: Tensor) -> tuple[Tensor, Tensor]:
         best, reach = scores[index], gaps[index]
-        steps = grid(torch.tensor([0, -1, 1, -2, 2, -3, 3]).to(like, non_blocking=True) / 4, index.dim())
+        steps = grid(
+            torch.tensor([0, -1, 1, -2, 2, -3, 3]).to(like, non_blocking=True) / 4, index.dim()
+        )
         for _ in range(ZOOMS):
             tried = best + reach * steps
             top, winner = height(tried).nan_to_num(-inf, inf, -inf).max(0)
@@ -39,7 +41,9 @@ def find_peaks(height: Callable[[Tensor], Tensor], like: Tensor, k: int) -> Tens
 
     # The grid can misjudge close rivals, so several are climbed before the highest is chosen.
     floor = torch.full_like(heights[:1], -inf)
-    is_top = (heights > torch.cat([floor, heights[:-1]])) & (heights >= torch.cat([heights[1:], floor]))
+    is_top = (heights > torch.cat([floor, heights[:-1]])) & (
+        heights >= torch.cat([heights[1:], floor])
+    )
     rivals = torch.where(is_top, heights, -inf).topk(RIVALS, dim=0).indices
     found, tops = climb(rivals)
     winner = tops.argmax(0, keepdim=True)

@@ -6,7 +6,9 @@ from torch import Tensor
 from . import normal
 from .base import grid
 
-EDGE_SCORES = 2.2 * torch.linspace(-2, 2, 33, dtype=torch.float64, device="cpu").sinh()  # out to z = ±8
+EDGE_SCORES = (
+    2.2 * torch.linspace(-2, 2, 33, dtype=torch.float64, device="cpu").sinh()
+)  # out to z = ±8
 EXTRA_EDGES = 24
 COST = 3 * (len(EDGE_SCORES) + EXTRA_EDGES)
 

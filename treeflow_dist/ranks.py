@@ -63,4 +63,6 @@ def on_all_shards(shard: Any, work: Callable[[list[Any]], T]) -> T:
 def synchronised(module: nn.Module) -> nn.Module:
     if count() == 1:
         return module
-    return nn.parallel.DistributedDataParallel(module, broadcast_buffers=False, find_unused_parameters=True)
+    return nn.parallel.DistributedDataParallel(
+        module, broadcast_buffers=False, find_unused_parameters=True
+    )

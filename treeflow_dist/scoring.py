@@ -43,7 +43,9 @@ def crps(forecast: Forecast, y: Any) -> Tensor:
     return Marginals.of(forecast).crps(y, -inf, inf)
 
 
-def threshold_weighted_crps(forecast: Forecast, y: Any, lower: float = -inf, upper: float = inf) -> Tensor:
+def threshold_weighted_crps(
+    forecast: Forecast, y: Any, lower: float = -inf, upper: float = inf
+) -> Tensor:
     """The part of the CRPS integral between `lower` and `upper`, for judging a tail."""
     if not lower < upper:
         raise ValueError(f"lower must be below upper; got {lower} and {upper}.")
@@ -110,7 +112,9 @@ def brier_score(forecast: Forecast, y: Any, threshold: Any) -> Tensor:
     forecast, y = pair(forecast, y)
     threshold = as_tensor("threshold", threshold).to(y)
     if threshold.dim() and threshold.shape != y.shape:
-        raise ValueError(f"threshold has shape {tuple(threshold.shape)}, but y has shape {tuple(y.shape)}.")
+        raise ValueError(
+            f"threshold has shape {tuple(threshold.shape)}, but y has shape {tuple(y.shape)}."
+        )
     error = Marginals.of(forecast).cdf(threshold) - (y <= threshold).double()
     return error.square().where(~y.isnan(), torch.nan)
 
@@ -152,16 +156,29 @@ def compare(forecasts: Mapping[str, Forecast], y: Any, level: float = 0.9) -> pd
     kept = np.all([~_by_row(y).isna() for _, y in pairs.values()], 0)
 
     def scores(score: Any, *options: float) -> pd.DataFrame:
-        able = {n: p for n, p in pairs.items() if score is not log_score or isinstance(p[0], Distribution)}
-        return pd.DataFrame({name: _by_row(score(*each, *options))[kept] for name, each in able.items()})
+        able = {
+            n: p
+            for n, p in pairs.items()
+            if score is not log_score or isinstance(p[0], Distribution)
+        }
+        return pd.DataFrame(
+            {name: _by_row(score(*each, *options))[kept] for name, each in able.items()}
+        )
 
     table = pd.DataFrame(index=list(forecasts))
-    by_score = {"crps": scores(crps), "log_score": scores(log_score), "interval_score": scores(interval_score, level)}
+    by_score = {
+        "crps": scores(crps),
+        "log_score": scores(log_score),
+        "interval_score": scores(interval_score, level),
+    }
     for name, rows in by_score.items():
         if not rows.empty:
             gaps = rows.sub(rows[rows.mean().idxmin()], axis=0)
             for label, values in ((name, rows), (f"{name}_diff", gaps)):
-                table[label], table[f"{label}_se"] = values.mean(skipna=False), values.sem(skipna=False)
+                table[label], table[f"{label}_se"] = (
+                    values.mean(skipna=False),
+                    values.sem(skipna=False),
+                )
     table["coverage"] = scores(coverage, level).mean(skipna=False)
     return table.sort_values("crps")
 
@@ -173,7 +190,9 @@ def crps_scorer(estimator: Any, X: Any, y: Any, sample_weight: Any = None) -> fl
 
 def log_scorer(estimator: Any, X: Any, y: Any, sample_weight: Any = None) -> float:
     """The mean log-likelihood, for scikit-learn's `scoring=`."""
-    return -float(np.average(_by_row(log_score(_predict_dist(estimator, X), y)), weights=sample_weight))
+    return -float(
+        np.average(_by_row(log_score(_predict_dist(estimator, X), y)), weights=sample_weight)
+    )
 
 
 def checked_levels(level: float | Sequence[float]) -> Tensor:
@@ -196,7 +215,9 @@ def _by_row(values: Tensor) -> pd.Series:
 
 def _predict_dist(estimator: Any, X: Any) -> Distribution:
     if isinstance(estimator, Pipeline):
-        return _predict_dist(estimator[-1], estimator[:-1].transform(X) if len(estimator) > 1 else X)
+        return _predict_dist(
+            estimator[-1], estimator[:-1].transform(X) if len(estimator) > 1 else X
+        )
     if hasattr(estimator, "best_estimator_"):
         return _predict_dist(estimator.best_estimator_, X)
     return estimator.predict_dist(X)

@@ -4,7 +4,7 @@ During stage k, with `u = b (x - c)`, the velocity is `dx/dt = (α tanh u + γ s
 `sinh u` obeys a linear ODE, and one unit of time takes it to `exp(α) sinh u + β`.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from math import pi
 from typing import Any
 
@@ -14,44 +14,55 @@ from torch.distributions import constraints
 from zuko.transforms import FreeFormJacobianTransform
 
 U_LIMIT = 30.0  # past it a stage is a pure shift, and sinh² would soon overflow float32
-SMALL = 1024  # below this many elements, the number of operations costs more than their kind
+SMALL = 256  # below this many elements, the number of operations costs more than their kind
 
 
-def asinh(x: Tensor) -> Tensor:
-    """`torch.asinh`, which is not vectorised on the CPU, from operations that are."""
-    if x.requires_grad or x.numel() < SMALL or not x.is_cpu:
+# Python numbers are wrapped anew by every operation, which costs as much as a small operation does.
+_ONE, _HALF = torch.tensor([1, 0.5], device="cpu").unbind()
+
+
+def _is_plain(x: Tensor) -> bool:
+    """Whether torch's own `sinh` and `asinh` are best. On the CPU they are not vectorised."""
+    return x.requires_grad or x.numel() < SMALL or not x.is_cpu
+
+
+def asinh(x: Tensor, cosh: Tensor | None = None) -> Tensor:
+    if _is_plain(x):
         return x.asinh()
-    return x.square().add_(1).sqrt_().add_(x.abs()).log_().copysign_(x)
+    return x.abs().add_(_cosh(x) if cosh is None else cosh).log_().copysign_(x)
 
 
 def _sinh(x: Tensor) -> Tensor:
-    if x.requires_grad or x.numel() < SMALL or not x.is_cpu:
+    if _is_plain(x):
         return x.sinh()
     grown = x.exp()
-    return grown.sub_(grown.reciprocal()).mul_(0.5)
-
-
-def _march(
-    v: Tensor, slope: Tensor, offset: Tensor, gain: Tensor, beta: Tensor, keep: bool
-) -> tuple[Tensor, list[Tensor]]:
-    """Apply `v ← asinh(gain · sinh(slope · v + offset) + beta)` for each stage in turn.
-
-    With `keep`, also return every stage's input, and its sinh before and after.
-    """
-    kept = []
-    for slope_k, offset_k, gain_k, beta_k in zip(slope, offset, gain, beta, strict=True):
-        u = torch.addcmul(offset_k, slope_k, v)
-        inner = u.clamp(-U_LIMIT, U_LIMIT)
-        before = _sinh(inner)
-        after = torch.addcmul(beta_k, gain_k, before)
-        if keep:
-            kept.append((v, before, after))
-        v = (u - inner).add_(asinh(after))
-    return v, [torch.stack(stages) for stages in zip(*kept, strict=True)]
+    return grown.sub_(grown.reciprocal()).mul_(_HALF)
 
 
 def _cosh(sinh: Tensor) -> Tensor:
-    return sinh.square().add_(1).sqrt_()
+    return (sinh * sinh).add_(_ONE).sqrt_()
+
+
+def _march(v: Tensor, *stages: Tensor) -> Iterator[tuple[Tensor, ...]]:
+    """Apply `v ← asinh(gain · sinh(slope · v + offset) + beta)` for each stage in turn.
+
+    Yields each stage's output, its sinh before and after, and the cosh after.
+    """
+    for slope, offset, gain, beta in zip(*(each.unbind() for each in stages), strict=True):
+        u = torch.addcmul(offset, slope, v)
+        inner = u.clamp(-U_LIMIT, U_LIMIT)
+        before = _sinh(inner)
+        after = torch.addcmul(beta, gain, before)
+        cosh_after = _cosh(after)
+        v = (u - inner).add_(asinh(after, cosh_after))
+        yield v, before, after, cosh_after
+
+
+def _traced(v: Tensor, *stages: Tensor) -> tuple[Tensor, ...]:
+    """The end, then stacks of each stage's input, sinh before and after, and cosh before and after."""
+    outputs, *rest = zip(*_march(v, *stages), strict=True)
+    before, after, cosh_after = map(torch.stack, rest)
+    return outputs[-1], torch.stack([v, *outputs[:-1]]), before, after, _cosh(before), cosh_after
 
 
 class _Solve(torch.autograd.Function):
@@ -59,23 +70,26 @@ class _Solve(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, *inputs: Tensor) -> tuple[Tensor, Tensor]:
-        end, (starts, before, after) = _march(*inputs, keep=True)
-        cosh_before, cosh_after = _cosh(before), _cosh(after)
-        ctx.save_for_backward(*inputs, starts, before, after, cosh_before, cosh_after)
-        return end, (cosh_before / cosh_after).log_().sum(0)
+        end, *trace = _traced(*(each.detach() for each in inputs))
+        ctx.save_for_backward(*inputs, *trace)
+        return end, (trace[-2] / trace[-1]).log_().sum(0)
 
     @staticmethod
     def backward(ctx: Any, grad_end: Tensor, grad_log: Tensor) -> tuple[Tensor | None, ...]:
-        *inputs, starts, before, after, cosh_before, cosh_after = ctx.saved_tensors
-        if torch.is_grad_enabled():  # a second derivative needs these as functions of the inputs
-            _, (starts, before, after) = _march(*inputs, keep=True)
-            cosh_before, cosh_after = _cosh(before), _cosh(after)
+        inputs, trace = ctx.saved_tensors[:5], ctx.saved_tensors[5:]
+        if (
+            torch.is_grad_enabled()
+        ):  # a second derivative needs the trace as a function of the inputs
+            trace = _traced(*inputs)[1:]
+        starts, before, after, cosh_before, cosh_after = trace
         _, slope, _, gain, _ = inputs
         pull = grad_log * after / cosh_after
         jacobian = gain * cosh_before / cosh_after
         direct = torch.addcmul(grad_log * before / cosh_before, pull, jacobian, value=-1)
         grads = [grad_end]
-        for carry, source in reversed([*zip(jacobian * slope, direct * slope, strict=True)]):
+        for carry, source in reversed(
+            [*zip((jacobian * slope).unbind(), (direct * slope).unbind(), strict=True)]
+        ):
             grads.append(torch.addcmul(source, carry, grads[-1]))
         if not any(ctx.needs_input_grad[1:]):
             return grads[-1], None, None, None, None
@@ -116,18 +130,23 @@ class StagedTransform(FreeFormJacobianTransform):
         end, log_cosh_ratio = self._solve(x, with_log_det=True)
         return end, log_cosh_ratio + self.alpha.sum(0)
 
-    def _solve(self, x: Tensor, with_log_det: bool) -> tuple[Tensor, Any]:
+    def _solve(self, x: Tensor, with_log_det: bool) -> tuple[Tensor, Tensor]:
         # Leaving one stage's coordinates and entering the next one's is a single affine map.
         b = self.log_b.exp()
         earlier_b, last_b = torch.cat([torch.ones_like(b[:1]), b]).split([len(b), 1])
-        earlier_centre, last_centre = torch.cat([torch.zeros_like(b[:1]), self.centre]).split([len(b), 1])
+        earlier_centre, last_centre = torch.cat([torch.zeros_like(b[:1]), self.centre]).split(
+            [len(b), 1]
+        )
         offset = b * (earlier_centre - self.centre)
-        x = x.expand(torch.broadcast_shapes(x.shape, b.shape[1:]))
+        x = torch.broadcast_tensors(x, last_b.squeeze(0))[0]
         inputs = (x, b / earlier_b, offset, self.alpha.exp(), self.beta)
-        if with_log_det or any(each.requires_grad for each in inputs):
+        if any(each.requires_grad for each in inputs) or torch.jit.is_tracing():
             end, log_cosh_ratio = _Solve.apply(*inputs)
-        else:
-            end, log_cosh_ratio = _march(*inputs, keep=False)
+        else:  # with nothing to keep, the work stays in the cache
+            log_cosh_ratio = torch.zeros_like(x if with_log_det else last_b)
+            for end, before, _, cosh_after in _march(*inputs):  # noqa: B007
+                if with_log_det:
+                    log_cosh_ratio += _cosh(before).div_(cosh_after).log_()
         return torch.addcdiv(last_centre.squeeze(0), end, last_b.squeeze(0)), log_cosh_ratio
 
 

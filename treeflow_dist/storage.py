@@ -30,16 +30,22 @@ def write(path: str | os.PathLike[str], state: dict[str, Any]) -> None:
 
     def set_aside(value: Any) -> dict[str, str]:
         if not isinstance(value, Tensor):
-            raise TypeError(f"A model file holds tensors and JSON values, not {type(value).__name__}.")
+            raise TypeError(
+                f"A model file holds tensors and JSON values, not {type(value).__name__}."
+            )
         name = str(len(tensors))
         tensors[name] = value.detach().cpu().clone(memory_format=torch.contiguous_format)
         return {TENSOR: name}
 
     description = json.dumps(state, default=set_aside)
     metadata = {"format": FORMAT, "version": str(VERSION), "state": description}
-    content = safetensors.torch.save(tensors, metadata | {"sha256": _checksum(description, tensors)})
+    content = safetensors.torch.save(
+        tensors, metadata | {"sha256": _checksum(description, tensors)}
+    )
     if len(content) > MAX_FILE_BYTES:
-        raise ValueError(f"The model needs {len(content):,} bytes; the limit is {MAX_FILE_BYTES:,}.")
+        raise ValueError(
+            f"The model needs {len(content):,} bytes; the limit is {MAX_FILE_BYTES:,}."
+        )
     path = Path(path).resolve()
     with tempfile.TemporaryDirectory(dir=path.parent, prefix=f".{path.name}.") as folder:
         draft = Path(folder) / path.name
@@ -70,4 +76,7 @@ def read(path: str | os.PathLike[str]) -> dict[str, Any]:
         raise ValueError(f"{path} is truncated, or is not a TreeFlow model file: {error}") from None
     if metadata.get("sha256") != _checksum(metadata.get("state", ""), tensors):
         raise ValueError(f"{path} is damaged: its checksum does not match.")
-    return json.loads(metadata["state"], object_hook=lambda item: tensors[item[TENSOR]] if TENSOR in item else item)
+    return json.loads(
+        metadata["state"],
+        object_hook=lambda item: tensors[item[TENSOR]] if TENSOR in item else item,
+    )

@@ -99,7 +99,10 @@ def train(
                 if step % max(steps // CHECKS, 10) and step not in (1, steps):
                     continue
                 # The optimizer skips a step whose gradient is not finite; the median tolerates a few.
-                recent, held_out = float(ranks.mean(torch.stack(losses).nan_to_num(inf, inf, inf).median())), validate()
+                recent, held_out = (
+                    float(ranks.mean(torch.stack(losses).nan_to_num(inf, inf, inf).median())),
+                    validate(),
+                )
                 losses.clear()
                 if not isfinite(recent + held_out):
                     raise FloatingPointError(f"The loss stopped being finite by step {step}.")
@@ -121,7 +124,11 @@ def train(
 
 
 def train_on_folds(
-    module: nn.Module, loss: Callable[[Tensor, Tensor], Tensor], trains: np.ndarray, tests: np.ndarray, max_steps: int | None = None
+    module: nn.Module,
+    loss: Callable[[Tensor, Tensor], Tensor],
+    trains: np.ndarray,
+    tests: np.ndarray,
+    max_steps: int | None = None,
 ) -> History:
     """Train an ensemble of point predictors in this process alone.
 
@@ -138,6 +145,11 @@ def train_on_folds(
 
     with ranks.alone():
         return train(
-            module, lambda rows: weighted(rows, training), lambda: weighted(checked, testing), some_rows(training, None),
-            rate=0.01, decay=0.01, max_steps=max_steps,
+            module,
+            lambda rows: weighted(rows, training),
+            lambda: weighted(checked, testing),
+            some_rows(training, None),
+            rate=0.01,
+            decay=0.01,
+            max_steps=max_steps,
         )

@@ -51,7 +51,11 @@ class TreeInputs:
     @cached_property
     def _numbers(self) -> np.ndarray:
         # CatBoost refuses a matrix with no columns.
-        return self.standard.float().numpy() if self.standard.shape[1] else np.zeros((len(self.levels), 1), np.float32)
+        return (
+            self.standard.float().numpy()
+            if self.standard.shape[1]
+            else np.zeros((len(self.levels), 1), np.float32)
+        )
 
     def matrix(self, fold: int, rows: np.ndarray | slice = slice(None)) -> np.ndarray:
         effects = self.effects[fold][self.levels.numpy()[rows]]
@@ -72,7 +76,9 @@ def impute_censored(x: np.ndarray, examples: Examples) -> np.ndarray:
     y, low, high = (compress(each) for each in (examples.y, examples.low, examples.high))
     censored, everything, doubt = low != high, np.ones(len(y), bool), 0.0
     for _ in range(5 if censored.any() else 0):
-        model = boosters.boost(x, y, examples.weight, everything, iterations=60, depth=4, learning_rate=0.15)
+        model = boosters.boost(
+            x, y, examples.weight, everything, iterations=60, depth=4, learning_rate=0.15
+        )
         mean = boosters.predict(model, boosters.pool(x), 1)
         sd = np.sqrt(np.mean((y - mean) ** 2) + doubt) + 1e-6
         start, end = (np.clip((bound - mean)[censored] / sd, -8, 8) for bound in (low, high))

@@ -39,7 +39,13 @@ class CatBoostFeaturizer(Featurizer):
     blend: np.ndarray  # per target: the smoother's share, and its usual distance from the trees
 
     def __init__(
-        self, model: CatBoost | None = None, *, trees: int = 64, depth: int | None = None, anchors: bool = True, smooth: bool = True
+        self,
+        model: CatBoost | None = None,
+        *,
+        trees: int = 64,
+        depth: int | None = None,
+        anchors: bool = True,
+        smooth: bool = True,
     ) -> None:
         super().__init__()
         if model is not None:
@@ -51,7 +57,12 @@ class CatBoostFeaturizer(Featurizer):
         self.smoother: Smoother | None = None
 
     def options(self) -> dict[str, Any]:
-        return {"trees": self.trees, "depth": self.depth, "anchors": self.anchored, "smooth": self.smooth}
+        return {
+            "trees": self.trees,
+            "depth": self.depth,
+            "anchors": self.anchored,
+            "smooth": self.smooth,
+        }
 
     def unfitted(self) -> Featurizer:
         return CatBoostFeaturizer(self.forest if self.wraps else None, **self.options())
@@ -72,9 +83,15 @@ class CatBoostFeaturizer(Featurizer):
 
         if not self.wraps and self.trees:
             self.forest = boosters.boost(
-                inputs.matrix(self.forest_fold), y, examples.weight, trains[self.forest_fold],
+                inputs.matrix(self.forest_fold),
+                y,
+                examples.weight,
+                trains[self.forest_fold],
                 loss_function="RMSEWithUncertainty" if self.targets == 1 else "MultiRMSE",
-                iterations=self.trees, depth=self.depth or depth - 2, learning_rate=0.1, random_seed=examples.seed,
+                iterations=self.trees,
+                depth=self.depth or depth - 2,
+                learning_rate=0.1,
+                random_seed=examples.seed,
             )
         self._index_leaves()
         self.boosters, self.smoother, self.blend = [], None, np.zeros((2, self.targets))
@@ -83,49 +100,92 @@ class CatBoostFeaturizer(Featurizer):
         self._choose_columns()
         columns, levels = len(self.shown), int(level_offsets(table)[-1])
         if self.anchored and self.smooth:
-            self.smoother = Smoother(Sizes(columns, levels, targets=self.targets, members=len(trains)))
+            self.smoother = Smoother(
+                Sizes(columns, levels, targets=self.targets, members=len(trains))
+            )
             self._fit_smoother(self.smoother, examples, inputs, y, trains)
         anchors = self.targets * (1 + (self.smoother is not None))
         return Sizes(columns, levels, int(self.leaf_offsets[-1]), anchors)
 
-    def _fit_boosters(self, examples: Examples, inputs: TreeInputs, y: np.ndarray, trains: list[np.ndarray], depth: int) -> None:
+    def _fit_boosters(
+        self,
+        examples: Examples,
+        inputs: TreeInputs,
+        y: np.ndarray,
+        trains: list[np.ndarray],
+        depth: int,
+    ) -> None:
         folds, cores = examples.folds, torch.get_num_threads()
         rate = float(np.clip(0.06 * (len(y) / 500) ** 0.3, 0.06, 0.15))
 
         def fit_fold(fold: int, threads: int) -> CatBoost | None:
-            stop, iterations = folds.tested == (fold if fold <= folds.count else -1), MAX_ANCHOR_TREES
+            stop, iterations = (
+                folds.tested == (fold if fold <= folds.count else -1),
+                MAX_ANCHOR_TREES,
+            )
             if fold == folds.count:  # it has no rows to stop on
                 latest = self.boosters[fold - 1]
                 iterations = 1 if latest is None else latest.tree_count_
             return boosters.boost(
-                inputs.matrix(fold), y, examples.weight, trains[fold], stop,
-                iterations=iterations, learning_rate=rate, depth=depth, bootstrap_type="No",
-                early_stopping_rounds=30, random_seed=examples.seed + fold, thread_count=threads,
+                inputs.matrix(fold),
+                y,
+                examples.weight,
+                trains[fold],
+                stop,
+                iterations=iterations,
+                learning_rate=rate,
+                depth=depth,
+                bootstrap_type="No",
+                early_stopping_rounds=30,
+                random_seed=examples.seed + fold,
+                thread_count=threads,
             )
 
         # CatBoost's threads scale poorly on small tables, so the folds share the cores instead.
         examples.progress.reset(len(trains))
         with ThreadPoolExecutor(cores) as executor:
             while (done := len(self.boosters)) < len(trains):
-                batch = range(done, min(done + cores, folds.count if done < folds.count else len(trains)))
-                self.boosters += list(executor.map(fit_fold, batch, [cores // len(batch)] * len(batch)))
+                batch = range(
+                    done, min(done + cores, folds.count if done < folds.count else len(trains))
+                )
+                self.boosters += list(
+                    executor.map(fit_fold, batch, [cores // len(batch)] * len(batch))
+                )
                 examples.progress.update(len(batch))
 
     def _choose_columns(self) -> None:
         """Quieten the columns that the trees found no use for, the more so the more there are."""
         kept, gates = len(self.scaler.kept), np.ones(self.scaler.width)
-        for_mean = [boosters.importances(model)[:kept] for model in self.boosters if model is not None]
+        for_mean = [
+            boosters.importances(model)[:kept] for model in self.boosters if model is not None
+        ]
         if kept and for_mean:
             for_spread = 0 if self.forest is None else boosters.importances(self.forest)[:kept]
-            gates[:kept] = np.clip(32 * np.maximum(np.mean(for_mean, 0), for_spread), min(8 / kept, 1), 1)
+            gates[:kept] = np.clip(
+                32 * np.maximum(np.mean(for_mean, 0), for_spread), min(8 / kept, 1), 1
+            )
             gates[kept:] = min(8 / max(len(self.scaler.flagged), 1), 1)
-        self.shown = np.sort(np.argsort(-gates, kind="stable")[: MAX_SHOWN_COLUMNS if for_mean else None])
+        self.shown = np.sort(
+            np.argsort(-gates, kind="stable")[: MAX_SHOWN_COLUMNS if for_mean else None]
+        )
         self.gates = gates[self.shown]
 
-    def _fit_smoother(self, smoother: Smoother, examples: Examples, inputs: TreeInputs, y: np.ndarray, trains: list[np.ndarray]) -> None:
+    def _fit_smoother(
+        self,
+        smoother: Smoother,
+        examples: Examples,
+        inputs: TreeInputs,
+        y: np.ndarray,
+        trains: list[np.ndarray],
+    ) -> None:
         tested, weight = examples.folds.tested, examples.weight
         features = self._plain_features(examples.table, inputs)
-        smoother.to(examples.device).fit(features, y, np.stack(trains) * weight, (tested == np.arange(len(trains))[:, None]) * weight)
+        smoother.to(examples.device).fit(
+            features,
+            y,
+            np.stack(trains) * weight,
+            (tested == np.arange(len(trains))[:, None]) * weight,
+        )
         rough, gap = (each[:, 0] for each in self._opinions(features, inputs, tested))
         share = np.average((y - rough) * gap, 0, weight) / (np.average(gap**2, 0, weight) + 1e-12)
         self.blend = np.stack([share.clip(0, 1), 1.5 * np.abs(gap).mean(0) + 1e-9])
@@ -136,7 +196,11 @@ class CatBoostFeaturizer(Featurizer):
         features = self._plain_features(table, inputs)
         leaves = np.tile(self.leaf_offsets[:-1], (len(table), 1))
         if self.forest is not None and len(table):
-            rows = boosters.raw_pool(self.forest, table) if self.wraps else inputs.pool(self.forest_fold)
+            rows = (
+                boosters.raw_pool(self.forest, table)
+                if self.wraps
+                else inputs.pool(self.forest_fold)
+            )
             leaves += boosters.leaves(self.forest, rows).astype(leaves.dtype)
         anchors = np.zeros((len(table), 1, self.targets * (1 + (self.smoother is not None))))
         if self.boosters and len(table):
@@ -144,16 +208,28 @@ class CatBoostFeaturizer(Featurizer):
             anchors = expand(rough + self.blend[0] * gap)
             if self.smoother is not None:  # where the two disagree, both are less sure
                 anchors = np.concatenate([anchors, gap / self.blend[1]], -1)
-        return Features(features.columns, features.levels, torch.from_numpy(leaves), torch.from_numpy(anchors))
+        return Features(
+            features.columns, features.levels, torch.from_numpy(leaves), torch.from_numpy(anchors)
+        )
 
     def _plain_features(self, table: Table, inputs: TreeInputs) -> Features:
-        columns = self.scaler(table.numbers, inputs.standard)[:, self.shown] * torch.from_numpy(self.gates)
+        columns = self.scaler(table.numbers, inputs.standard)[:, self.shown] * torch.from_numpy(
+            self.gates
+        )
         return Features(columns, inputs.levels, table.codes[:, :0], table.numbers[:, :0])
 
-    def _opinions(self, features: Features, inputs: TreeInputs, fold: np.ndarray | None) -> tuple[np.ndarray, np.ndarray]:
+    def _opinions(
+        self, features: Features, inputs: TreeInputs, fold: np.ndarray | None
+    ) -> tuple[np.ndarray, np.ndarray]:
         """The trees' `(rows, folds, targets)` predictions, and the smoother's distance from them."""
         if fold is None:
-            rough = np.stack([boosters.predict(self.boosters[k], inputs.pool(k), self.targets) for k in self.serving], 1)
+            rough = np.stack(
+                [
+                    boosters.predict(self.boosters[k], inputs.pool(k), self.targets)
+                    for k in self.serving
+                ],
+                1,
+            )
         else:
             rough = np.zeros((len(fold), 1, self.targets))
             for k in np.unique(fold):
@@ -162,23 +238,34 @@ class CatBoostFeaturizer(Featurizer):
         if self.smoother is None:
             return rough, np.zeros_like(rough)
         smooth = self.smoother.predict(features)
-        return rough, (smooth[:, self.serving] if fold is None else smooth[np.arange(len(fold)), fold, None]) - rough
+        return rough, (
+            smooth[:, self.serving] if fold is None else smooth[np.arange(len(fold)), fold, None]
+        ) - rough
 
     def _index_leaves(self) -> None:
         counts = [] if self.forest is None else self.forest.get_tree_leaf_counts().tolist()
-        self.leaf_offsets = np.cumsum([0, *counts], dtype=np.int16 if sum(counts) < 2**15 else np.int32)
+        self.leaf_offsets = np.cumsum(
+            [0, *counts], dtype=np.int16 if sum(counts) < 2**15 else np.int32
+        )
 
     def get_extra_state(self) -> dict[str, Any]:
         return {
-            "values": {name: getattr(self, name) for name in ("wraps", "targets", "serving", "forest_fold")},
-            "arrays": {name: torch.tensor(getattr(self, name)) for name in ("effects", "shown", "gates", "blend")},
+            "values": {
+                name: getattr(self, name) for name in ("wraps", "targets", "serving", "forest_fold")
+            },
+            "arrays": {
+                name: torch.tensor(getattr(self, name))
+                for name in ("effects", "shown", "gates", "blend")
+            },
             "scaler": asdict(self.scaler),
             "smoother": self.smoother and asdict(self.smoother.sizes),
             "trees": [boosters.to_tensor(model) for model in (self.forest, *self.boosters)],
         }
 
     def set_extra_state(self, state: dict[str, Any]) -> None:
-        vars(self).update(state["values"], **{name: t.numpy(force=True) for name, t in state["arrays"].items()})
+        vars(self).update(
+            state["values"], **{name: t.numpy(force=True) for name, t in state["arrays"].items()}
+        )
         self.scaler = ColumnScaler(**state["scaler"])
         self.forest, *self.boosters = map(boosters.from_tensor, state["trees"])
         self.smoother = state["smoother"] and Smoother(Sizes(**state["smoother"])).freeze().eval()
