@@ -180,12 +180,14 @@ class RowDistribution(TorchDistribution):
         *values: Tensor,
         cost: int = 1,
         keeps_event: bool = False,
+        dtype: torch.dtype | None = None,
     ) -> Tensor:
         """Run `query(distribution, *values)` in pieces of bounded size.
 
         Args:
             cost: Flow evaluations per result.
             keeps_event: Whether the result ends with the event dimension.
+            dtype: The result's, if it is not y's.
         """
         event = self.event_dim
         limit = max(CHUNK * (1 if self._anchor.is_cpu else 64) // (cost * self._width), 1)
@@ -197,7 +199,7 @@ class RowDistribution(TorchDistribution):
             if prod(shape) <= limit:
                 advance(prod(shape))
                 return query(part, *(v.expand(shape + self.event_shape) for v in values)).to(
-                    self._target.dtype
+                    dtype or self._target.dtype
                 )
             dim = max(range(-len(shape), 0), key=shape.__getitem__)
             step = max(limit * shape[dim] // prod(shape), 1)

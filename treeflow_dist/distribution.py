@@ -31,7 +31,7 @@ class TreeFlowDistribution(RowDistribution):
 
     def log_prob(self, value: Any) -> Tensor:
         """The log-density, or the log-mass at an integer or a bound that carries a point mass."""
-        return self._chunked(type(self)._log_prob, self._read(value))
+        return self._chunked(type(self)._log_prob, self._read(value), dtype=self._log_dtype(value))
 
     def log_prob_between(self, low: Any, high: Any) -> Tensor:
         """The likelihood of a censored observation: `log P(low <= Y <= high)`.
@@ -43,7 +43,19 @@ class TreeFlowDistribution(RowDistribution):
         def query(d: TreeFlowDistribution, low: Tensor, high: Tensor) -> Tensor:
             return torch.where(low == high, d._log_prob(low), d._log_mass(low, high))
 
-        return self._chunked(query, self._read(low, "low"), self._read(high, "high"), cost=2)
+        return self._chunked(
+            query,
+            self._read(low, "low"),
+            self._read(high, "high"),
+            cost=2,
+            dtype=self._log_dtype(low),
+        )
+
+    def _log_dtype(self, value: Any) -> torch.dtype | None:
+        # Pyro's enumeration cannot mix precisions, so a tensor's is followed as `Normal` would.
+        if isinstance(value, Tensor):
+            return torch.promote_types(value.dtype, self._law.rows.dtype)
+        return None
 
     def cdf(self, value: Any) -> Tensor:
         """`P(Y <= value)`."""

@@ -110,9 +110,11 @@ class TreeFlowRegressor(RegressorMixin, _TableEstimator):
             "loss": self.loss,
             "progress": False,
         }
-        self.model_ = model.fit(
-            self._checked(X, reset=True), y, sample_weight=sample_weight, **settings | options
-        )
+        self.model_ = (
+            model.fit(
+                self._checked(X, reset=True), y, sample_weight=sample_weight, **settings | options
+            ).double()
+        )  # scikit-learn expects a row's result to ignore its batch beyond float32's digits
         return self
 
     def predict_dist(self, X: Any) -> TreeFlowDistribution:
@@ -318,9 +320,9 @@ class NeuroTreeClassifier(ClassifierMixin, _NeuroTreeEstimator):
         seed, X, y = self._seed(y), self._checked(X, reset=True), column_or_1d(y, warn=True)
         check_classification_targets(y)
         classes, codes = np.unique(y, return_inverse=True)
-        if len(classes) < 2:
-            raise ValueError("y has one class; classification needs at least two.")
         data = Observations.read(Support(), X, codes, sample_weight)
+        if not np.ptp(codes[data.weight > 0]):
+            raise ValueError("y has one class; classification needs at least two.")
         self._train(
             data,
             codes,

@@ -23,7 +23,7 @@ from .training import History, some_rows, train
 
 MIN_ROWS = 10
 MAX_TREE_ROWS = 200_000  # the trees learn from a sample of this size; the flow, from every row
-ALIGNMENT = 0.02  # the weight of the members' disagreement in the training loss
+ALIGNMENT = 0.03  # the weight of the members' disagreement in the training loss
 
 Loss = Literal["log_prob", "crps"]
 
@@ -176,7 +176,7 @@ def fit_flow(
     def training_loss(rows: Tensor) -> Tensor:
         batch = training[rows]
         d = network._distribution(batch.features, None)
-        return batch.score(d, loss) + ALIGNMENT * d._law.disagreement()
+        return batch.score(d, loss) + ALIGNMENT * d._law.disagreement(batch.weight > 0)
 
     def validation_loss() -> Tensor:
         return tests.score(network._distribution(tests.features, None), loss)
@@ -186,7 +186,7 @@ def fit_flow(
         training_loss,
         validation_loss,
         some_rows(training.weight, None),
-        rate=0.005,
+        rate=0.004,
         decay=0.1,
         max_steps=max_steps,
         progress=progress,

@@ -38,8 +38,8 @@ class Law(ABC):
     def from_normal(self, z: Tensor) -> Tensor:
         """The inverse of `to_normal`."""
 
-    def disagreement(self) -> Tensor | float:
-        """How far the members along the first batch dimension are from being fit to average."""
+    def disagreement(self, learns: Tensor) -> Tensor | float:
+        """How far the members are from being fit to average, on the rows that each `learns` from."""
         return 0.0
 
 
@@ -63,9 +63,11 @@ class ExactLaw(Law):
         scaled = (compressed / TAIL_KNEE).clamp(-60, 60).sinh()
         return torch.addcmul(loc, scaled, (log_scale + log(TAIL_KNEE)).exp())
 
-    def disagreement(self) -> Tensor | float:
+    def disagreement(self, learns: Tensor) -> Tensor | float:
         # Many sets of stages give one density, and the mean of two of them gives another.
-        return (self.rows[2:] - self.rows[2:].mean(1, keepdim=True)).square().sum(0).mean()
+        shape = self.rows[2:]
+        consensus = (shape.detach() * (learns / learns.sum(0).clamp(min=1))).sum(1, keepdim=True)
+        return ((shape - consensus).square().sum(0) * learns).mean()
 
     def _parts(self, like: Tensor) -> tuple[Tensor, Tensor, Tensor, StagedTransform]:
         rows = self.rows.to(like.dtype)

@@ -1,6 +1,7 @@
 """The distribution of several targets."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import cache
 from math import inf, log
 from typing import Any
@@ -155,7 +156,12 @@ class JointTreeFlowDistribution(TreeFlowDistribution):
             starts.append(_pick(candidates, merit.argmax(0)))
             merit = merit - 10 * (-(candidates - starts[-1]).square().mean(-1) * 4).exp()
         with torch.inference_mode(False), torch.enable_grad():
+            # Copies, because autograd refuses tensors that were made in inference mode.
             detached = self._with_rows(lambda rows: rows.detach().clone(), self.batch_shape)
+            weights = {
+                k: v.detach().clone() for k, v in vars(self._law).items() if isinstance(v, Tensor)
+            }
+            detached._law = replace(self._law, **weights)
             z = torch.stack(starts)
             step, last = torch.full_like(z, 0.1), torch.zeros_like(z)
             for _ in range(ASCENT_STEPS):  # resilient steps need no learning rate

@@ -166,9 +166,13 @@ class Marginals(ABC):
             grid(torch.as_tensor(levels, dtype=torch.float64).to(self.like), self.like.dim())
         )
 
+    def _sweep(self, z: Tensor) -> Tensor:
+        """Values that run through the forecast's range as normal scores run through theirs."""
+        return self.quantile(normal.cdf(z))
+
     def modes(self, k: int) -> Tensor:
         def locate(z: Tensor) -> Tensor:
-            return self.quantile(normal.cdf(z.nan_to_num())).where(~z.isnan(), torch.nan)
+            return self._sweep(z.nan_to_num()).where(~z.isnan(), torch.nan)
 
         return locate(peaks.find_peaks(lambda z: self.log_density(locate(z)), self.like, k))
 
@@ -224,6 +228,10 @@ class _Sampled(Marginals):
     @cached_property
     def ordered(self) -> Tensor:
         return _sort(self.samples.movedim(0, -1).double())
+
+    def _sweep(self, z: Tensor) -> Tensor:
+        # Even steps: no sample lies in the valley between two peaks.
+        return torch.lerp(self.ordered[..., 0], self.ordered[..., -1], normal.cdf(z))
 
     def _along_last(self, values: Tensor, query: Callable[[Tensor], Tensor]) -> Tensor:
         values = values + self.like

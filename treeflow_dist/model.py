@@ -170,6 +170,11 @@ class TreeFlow(Network):
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the fitted model to one file, atomically and without pickle."""
+        if any(getattr(module, "_pyro_samples", None) for module in self.modules()):
+            raise ValueError(
+                "A PyroSample prior has no weights to save. Assign a parameter in its place, such "
+                "as the posterior's median."
+            )
         settings = {"seed": self.seed, "max_steps": self.max_steps}
         storage.write(
             path,
@@ -222,4 +227,6 @@ class TreeFlow(Network):
     def __getstate__(self) -> dict[str, Any]:
         # Pyro leaves a weak reference, which cannot be pickled, on each parameter that it has seen.
         # A deep copy drops it, and leaves the live parameters as Pyro needs them.
-        return vars(self) | {"_modules": copy.deepcopy(self._modules)}
+        if any(hasattr(weight, "unconstrained") for weight in self.parameters()):
+            return vars(self) | {"_modules": copy.deepcopy(self._modules)}
+        return super().__getstate__()

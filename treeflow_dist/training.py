@@ -17,6 +17,7 @@ History = dict[str, list[float]]
 
 CHECKS, PATIENCE = 25, 4  # validations in a full run, and how many in a row may fail to improve
 CHECK_ROWS = 4096
+MAX_STEPS = 6000
 AVERAGING = 0.03  # the newest step's share in the moving average of the weights
 
 
@@ -68,7 +69,7 @@ def train(
     """
     # Steps and batches both grow with the root of the rows, so the work grows no faster than they do.
     root = ranks.on_all_shards(len(rows), sum) ** 0.5
-    steps = max_steps or int(400 + 8 * root)
+    steps = max_steps or min(int(400 + 8 * root), MAX_STEPS)
     batches = _batches(rows, int(min(100 + 2 * root, 2048)) // ranks.count() + 1)
     objective = ranks.synchronised(_Objective(module.requires_grad_().train(), loss))
     optimizer = Soap(module.named_parameters(), decay)

@@ -57,8 +57,9 @@ class TreeInputs:
             else np.zeros((len(self.levels), 1), np.float32)
         )
 
-    def matrix(self, fold: int, rows: np.ndarray | slice = slice(None)) -> np.ndarray:
-        effects = self.effects[fold][self.levels.numpy()[rows]]
+    def matrix(self, fold: int | np.ndarray, rows: np.ndarray | slice = slice(None)) -> np.ndarray:
+        """`fold` is one fold, or each row's own."""
+        effects = self.effects[np.reshape(fold, (-1, 1)), self.levels.numpy()[rows]]
         return np.concatenate([self._numbers[rows], *effects.transpose(2, 0, 1)], 1)
 
     def pool(self, fold: int) -> Pool:

@@ -77,16 +77,19 @@ class CatBoostFeaturizer(Featurizer):
             self.serving = [folds.count]
         self.scaler = ColumnScaler.infer(table.numbers.numpy())
         self.effects = np.stack([level_effects(examples, each) for each in trains])
-        inputs, self.forest_fold = TreeInputs(table, self.scaler, self.effects), folds.count - 1
-        y = impute_censored(inputs.matrix(self.forest_fold), examples)
+        inputs = TreeInputs(table, self.scaler, self.effects)
+        # Were a row's own y in its levels' means, the leaves would hand it to the flow.
+        honest = inputs.matrix(folds.tested)
+        y = impute_censored(honest, examples)
         depth = 6 + (rows > 5_000) + (rows > 12_000)
 
         if not self.wraps and self.trees:
             self.forest = boosters.boost(
-                inputs.matrix(self.forest_fold),
+                honest,
                 y,
                 examples.weight,
-                trains[self.forest_fold],
+                trains[folds.count - 1],
+                folds.tested == folds.count - 1,
                 loss_function="RMSEWithUncertainty" if self.targets == 1 else "MultiRMSE",
                 iterations=self.trees,
                 depth=self.depth or depth - 2,
@@ -117,6 +120,9 @@ class CatBoostFeaturizer(Featurizer):
     ) -> None:
         folds, cores = examples.folds, torch.get_num_threads()
         rate = float(np.clip(0.06 * (len(y) / 500) ** 0.3, 0.06, 0.15))
+        share = float(
+            np.clip(30 / inputs.matrix(0, slice(0)).shape[1], 0.1, 1)
+        )  # of the columns, per split
 
         def fit_fold(fold: int, threads: int) -> CatBoost | None:
             stop, iterations = (
@@ -136,6 +142,7 @@ class CatBoostFeaturizer(Featurizer):
                 learning_rate=rate,
                 depth=depth,
                 bootstrap_type="No",
+                rsm=share,
                 early_stopping_rounds=30,
                 random_seed=examples.seed + fold,
                 thread_count=threads,
@@ -196,11 +203,14 @@ class CatBoostFeaturizer(Featurizer):
         features = self._plain_features(table, inputs)
         leaves = np.tile(self.leaf_offsets[:-1], (len(table), 1))
         if self.forest is not None and len(table):
-            rows = (
-                boosters.raw_pool(self.forest, table)
-                if self.wraps
-                else inputs.pool(self.forest_fold)
-            )
+            if self.wraps:
+                rows = boosters.raw_pool(self.forest, table)
+            else:
+                rows = (
+                    inputs.pool(self.serving[-1])
+                    if fold is None
+                    else boosters.pool(inputs.matrix(fold))
+                )
             leaves += boosters.leaves(self.forest, rows).astype(leaves.dtype)
         anchors = np.zeros((len(table), 1, self.targets * (1 + (self.smoother is not None))))
         if self.boosters and len(table):
@@ -250,9 +260,7 @@ class CatBoostFeaturizer(Featurizer):
 
     def get_extra_state(self) -> dict[str, Any]:
         return {
-            "values": {
-                name: getattr(self, name) for name in ("wraps", "targets", "serving", "forest_fold")
-            },
+            "values": {name: getattr(self, name) for name in ("wraps", "targets", "serving")},
             "arrays": {
                 name: torch.tensor(getattr(self, name))
                 for name in ("effects", "shown", "gates", "blend")
