@@ -1,6 +1,6 @@
 """Score methods on the paper's data sets. Results already in the output file are not run again.
 
-    python -m benchmarks.accuracy --data FOLDER
+python -m benchmarks.accuracy --data FOLDER
 """
 
 import argparse
@@ -55,6 +55,7 @@ def run(options, method, name, indexes):
             "fit_s": round(fitted - started, 2),
             "predict_s": round(predict_s, 4),
             "peak_mb": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss // 1024,
+            "timed": not options.untimed,
             "train_rows": len(split.y),
             "test_rows": len(split.y_test[rows]),
         }
@@ -70,6 +71,7 @@ def main():
     parser.add_argument("--sets", nargs="+", help="default: all")
     parser.add_argument("--splits", type=int, default=20, help="run at most this many per set")
     parser.add_argument("--validation", action="store_true", help="leave the test rows unseen")
+    parser.add_argument("--untimed", action="store_true", help="other work shares the machine")
     parser.add_argument("--out", type=Path, default=RESULTS)
     options = parser.parse_args()
     if options.validation and options.out == RESULTS:

@@ -33,7 +33,9 @@ def catalogue(data: Path) -> dict[str, dict]:
 def split_count(data: Path, name: str) -> int:
     group = catalogue(data)[name]["group"]
     if group == "uci":
-        return pd.read_parquet(data / "uci_splits.parquet").query("dataset == @name").split.nunique()
+        return (
+            pd.read_parquet(data / "uci_splits.parquet").query("dataset == @name").split.nunique()
+        )
     return 5 if group == "mixed" else 1
 
 

@@ -15,7 +15,9 @@ from treeflow_dist.layers import MemberBag
 def variant(build, patches=None):
     def fit(split):
         with patch(*patches) if patches else nullcontext():
-            model = build(split).fit(split.X, split.y, categorical=split.categorical, progress=False)
+            model = build(split).fit(
+                split.X, split.y, categorical=split.categorical, progress=False
+            )
 
         def forecast(X, y):
             started = time.perf_counter()
@@ -52,7 +54,9 @@ class NoContextNet(nn.Module):
 def softened(split):
     from catboost import CatBoostRegressor
 
-    source = CatBoostRegressor(iterations=32, depth=4, learning_rate=0.3, allow_writing_files=False, verbose=False)
+    source = CatBoostRegressor(
+        iterations=32, depth=4, learning_rate=0.3, allow_writing_files=False, verbose=False
+    )
     return TreeFlow(NeuroTreeFeaturizer.from_catboost(source.fit(split.X, split.y)))
 
 
@@ -64,7 +68,9 @@ ABLATIONS = {
     "no_leaves": treeflow(featurizer=CatBoostFeaturizer(trees=0)),
     "no_sine_features": treeflow(("treeflow_dist.context.MAX_WAVES", 0)),
     "one_member": treeflow(flow=lambda targets, context: ExactFlow(targets, context)),
-    "unaligned_members": treeflow(("treeflow_dist.fitting.ALIGNMENT", 0), context_net=partial(ContextNet, twins=False)),
+    "unaligned_members": treeflow(
+        ("treeflow_dist.fitting.ALIGNMENT", 0), context_net=partial(ContextNet, twins=False)
+    ),
     "one_stage": treeflow(flow=partial(ExactFlow, stages=1)),
     "no_sharpening": treeflow(("treeflow_dist.fitting._best_variance", lambda *_: 1.0)),
     "adam": treeflow(("treeflow_dist.optimizer.MAX_ROTATED", 0)),

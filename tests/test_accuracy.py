@@ -5,7 +5,18 @@ import pandas as pd
 import properscoring
 import pytest
 import torch
-from problems import KINDS, covered, fitted, four_shapes, nll, one_feature, sloped, sloped_model
+from plotnine.data import faithful
+from problems import (
+    KINDS,
+    covered,
+    fitted,
+    four_shapes,
+    nll,
+    one_feature,
+    quick,
+    sloped,
+    sloped_model,
+)
 from scipy import stats
 from torch.distributions import constraints
 
@@ -164,3 +175,17 @@ def test_log_prob_between_is_a_difference_of_the_cdf(kind):
     assert d.log_prob_between(1e4, np.inf).isfinite().all()
     assert d.log_prob_between(3.0, 1.0).isneginf().all()
     assert d.log_prob_between(np.nan, 1.0).isnan().all()
+
+
+def test_rounded_values_get_no_spikes():
+    d = TreeFlow().fit(faithful[["eruptions"]], faithful.waiting)({"eruptions": 4.5})
+    assert d.log_prob(d.mode).exp() < 0.12  # waits are whole minutes, with a spread of six
+
+
+def test_float32_targets_can_lie_on_a_bound_that_float32_rounds():
+    y = Y_NEW[:200].clip(0.1, 0.3).astype(np.float32)
+    d = quick(support=constraints.interval(0.1, 0.3), max_steps=200).fit(X_NEW[:200], y)(
+        X_NEW[:200]
+    )
+    assert d.log_prob(y).isfinite().all()
+    assert d.log_prob(y.max()).exp().mean().item() == pytest.approx((y == y.max()).mean(), abs=0.1)

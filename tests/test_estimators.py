@@ -26,9 +26,7 @@ SMALL = {"trees": 4, "depth": 2, "cv": 2, "max_steps": 60}
 
 
 def expected_failures(estimator):
-    return {
-        "check_sample_weight_equivalence_on_dense_data": "A weighted row stays in one fold, and its copies do not."
-    }
+    return {"check_sample_weight_equivalence_on_dense_data": "Copies straddle folds."}
 
 
 @parametrize_with_checks(

@@ -168,6 +168,7 @@ def spoiled(values, value):
         ("at least two splits", {"cv": ShuffleSplit(1)}),
         ("categorical names 'nope'", {"categorical": ["nope"]}),
         ("must not be below y", {"y_upper": Y - 1}),
+        ("validation has no rows", {"validation": (X[:0], Y[:0])}),
         ("loss must be one of", {"loss": "mse"}),
         ("2 columns, but the model was fitted on 3", {"validation": (X[:, :2], Y)}),
     ],

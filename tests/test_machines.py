@@ -16,6 +16,7 @@ from problems import VARIANTS, fitted, nll, quick, sloped, sloped_model
 from torch.testing import assert_close
 
 from treeflow_dist import TreeFlow
+from treeflow_dist.optimizer import Soap
 
 X, Y, _ = sloped(3000, seed=1)
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")
@@ -82,6 +83,17 @@ def test_queries_never_read_a_value_back(name):
     y = torch.empty(4, device="meta")
     results = d.log_prob(y), d.cdf(y), d.icdf(y), d.crps(y), d.mean, d.mode, d.entropy(), d.sample()
     assert all(result.is_meta and result.shape == (4,) for result in results)
+
+
+def test_a_training_step_never_reads_a_value_back():
+    model = copy.deepcopy(sloped_model())
+    features = model.featurize(X[:50])
+    model.to("meta").train().requires_grad_()
+    optimizer = Soap(model.named_parameters(), decay=0.1)
+    for _ in range(2):  # the second step renews the optimiser's bases
+        model(features).log_prob(torch.empty(50, device="meta")).mean().backward()
+        assert all(weight.grad.is_meta for weight in model.parameters())
+        optimizer.step(0.01)
 
 
 @needs_cuda

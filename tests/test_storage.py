@@ -59,7 +59,8 @@ def test_importing_and_fitting_leave_no_trace(tmp_path):
 import numpy as np, torch
 def state():
     validates = torch.distributions.Distribution._validate_args
-    return validates, torch.get_rng_state().tolist(), torch.get_num_threads(), torch.get_default_dtype(), np.random.get_state()[1].tolist()
+    randomness = torch.get_rng_state().tolist(), np.random.get_state()[1].tolist()
+    return validates, randomness, torch.get_num_threads(), torch.get_default_dtype()
 torch.set_num_threads(2)
 before = state()
 from treeflow_dist import TreeFlow

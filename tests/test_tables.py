@@ -44,6 +44,7 @@ FORMS = {
             X.index % 2 == 0, " " + X.town.str.upper().str.replace(" ", "\N{NO-BREAK SPACE}")
         )
     ),
+    "worded dates": lambda X: X.assign(day=X.day.dt.strftime("%d %b %Y")),
     "csv": lambda X: pd.read_csv(io.StringIO(X.to_csv(index=False))),
     "dict": lambda X: X.to_dict("list"),
     "records": lambda X: X.to_dict("records"),
@@ -107,6 +108,11 @@ def test_useless_columns_change_little():
     )
 
 
+def test_a_column_that_was_empty_at_fit_is_ignored_later():
+    model = quick().fit(X.assign(note=np.nan), Y)
+    assert torch.equal(model(X.assign(note="hello")).mean, model(X.assign(note=1)).mean)
+
+
 def test_no_useful_column_gives_the_marginal():
     y = np.random.default_rng(0).normal(5, 2, 500)
     d = TreeFlow().fit(np.ones((500, 2)), y)(np.ones((1, 2)))
@@ -141,6 +147,7 @@ SPOILED = {
         size=lambda X: X["size"].where(X.index != 5, "12 kg")
     ),
     "'size'.*decimal comma": X.assign(size=X["size"].astype(str).str.replace(".", ",")),
+    "'size'.*kg' is not a number": X.assign(size=X["size"].fillna(0).astype(str) + " kg"),
     "'day'.*ambiguous": X.assign(day=X.day.dt.strftime("%d/%m/%Y")),
     "more than one column named 'size'": pd.concat([X, X["size"]], axis=1),
     "'town'.*single values": X.assign(town=[[1]] * len(X)),

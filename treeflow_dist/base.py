@@ -2,6 +2,8 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
+from itertools import product
 from math import prod
 from typing import Any, ClassVar, Self
 
@@ -10,6 +12,7 @@ from pyro.distributions import TorchDistribution
 from torch import Size, Tensor
 
 from .flows import Law
+from .frames import as_index
 from .parsing import read_numbers
 from .progress import progress_bar
 from .target import Target
@@ -44,7 +47,8 @@ class RowDistribution(TorchDistribution):
         super().__init__(batch_shape, event_shape, validate_args=False)
 
     def __repr__(self) -> str:
-        return f"{type(self).__name__}(batch_shape={tuple(self.batch_shape)}, event_shape={tuple(self.event_shape)})"
+        batch_shape, event_shape = tuple(self.batch_shape), tuple(self.event_shape)
+        return f"{type(self).__name__}({batch_shape=}, {event_shape=})"
 
     def _with_rows(self, change: Callable[[Tensor], Tensor], batch_shape: Size | None) -> Self:
         law = replace(self._law, rows=change(self._law.rows))
@@ -72,14 +76,10 @@ class RowDistribution(TorchDistribution):
 
     def __getitem__(self, index: Any) -> Self:
         """The distributions of some rows. Indexes work as on a tensor of the batch shape."""
-        index = index if isinstance(index, tuple) else (index,)
-        index = tuple(
-            torch.tensor(part.to_numpy()) if hasattr(part, "to_numpy") else part for part in index
-        )
 
         def select(rows: Tensor) -> Tensor:
             rows = rows.movedim(0, -1).expand(*self.batch_shape, -1)
-            return rows[(*index, slice(None))].movedim(-1, 0).contiguous()
+            return rows[(*as_index(index), slice(None))].movedim(-1, 0).contiguous()
 
         return self._with_rows(select, None)
 
@@ -94,10 +94,8 @@ class RowDistribution(TorchDistribution):
                 "A distribution with point masses cannot be shifted or scaled. Let the effect "
                 "enter through fit(context=...) and model(X, context=...) instead."
             )
-        shift, stretch = (
-            self._read(loc, "loc", whole_events=False),
-            self._read(scale, "scale", whole_events=False),
-        )
+        shift = self._read(loc, "loc", whole_events=False)
+        stretch = self._read(scale, "scale", whole_events=False)
         if not isinstance(scale, Tensor) and not (stretch > 0).all():
             raise ValueError(f"scale must be positive; got {scale}.")
         stretch = torch.where(stretch > 0, stretch, torch.nan)
@@ -160,14 +158,11 @@ class RowDistribution(TorchDistribution):
         is_tensor = isinstance(value, Tensor)
         value = value if is_tensor else torch.from_numpy(read_numbers(name, value))
         shape = self.batch_shape + self.event_shape
-        is_column = not is_tensor and shape[-1:] != (1,) and value.shape == (*shape[-1:], 1)
+        rows = shape[-1] if shape and not self.event_shape else 1
+        column = not is_tensor and rows > 1 and value.shape == (rows, 1)
         short = whole_events and bool(self.event_shape) and value.shape[-1:] != self.event_shape
         sizes = zip(reversed(value.shape), reversed(shape), strict=False)
-        if (
-            (is_column and not self.event_shape and value.dim() == 2)
-            or short
-            or any(1 != a != b != 1 for a, b in sizes)
-        ):
+        if column or short or any(1 != a != b != 1 for a, b in sizes):
             raise ValueError(
                 f"{name} has shape {tuple(value.shape)}, but the distribution has shape "
                 f"{tuple(shape)}. Give one value per row and target."
@@ -189,42 +184,42 @@ class RowDistribution(TorchDistribution):
             keeps_event: Whether the result ends with the event dimension.
             dtype: The result's, if it is not y's.
         """
-        event = self.event_dim
-        limit = max(CHUNK * (1 if self._anchor.is_cpu else 64) // (cost * self._width), 1)
+        event, dtype = self.event_dim, dtype or self._target.dtype
+        cost *= self._target.size * self._law.cost
+        limit = max(CHUNK * (1 if self._anchor.is_cpu else 64) // cost, 1)
         shape = broadcast(self.batch_shape, *(v.shape[: max(v.dim() - event, 0)] for v in values))
-
-        def run(
-            part: Self, values: tuple[Tensor, ...], shape: Size, advance: Callable[[int], Any]
-        ) -> Tensor:
-            if prod(shape) <= limit:
-                advance(prod(shape))
-                return query(part, *(v.expand(shape + self.event_shape) for v in values)).to(
-                    dtype or self._target.dtype
-                )
-            dim = max(range(-len(shape), 0), key=shape.__getitem__)
-            step = max(limit * shape[dim] // prod(shape), 1)
-            pieces = []
-            for start in range(0, shape[dim], step):
-
-                def cut(t: Tensor, dim: int = dim, lead: int = 1, start: int = start) -> Tensor:
-                    if t.dim() - lead < -dim or t.shape[dim] == 1:
-                        return t
-                    return t.narrow(dim, start, min(step, t.shape[dim] - start))
-
-                batch = cut(torch.empty(()).expand(part.batch_shape), lead=0).shape
-                smaller = cut(torch.empty(()).expand(shape), lead=0).shape
-                cut_values = tuple(cut(v, dim - event, lead=0) for v in values)
-                pieces.append(run(part._with_rows(cut, batch), cut_values, smaller, advance))
-            return torch.cat(pieces, dim - event * keeps_event)
-
+        values = tuple(value.expand(shape + self.event_shape) for value in values)
         if prod(shape) <= limit:
-            return run(self, values, shape, int)
-        with progress_bar(total=prod(shape), delay=2, unit_scale=True) as bar:
-            return run(self, values, shape, bar.update)
+            return query(self, *values).to(dtype)
+        whole, batch = None, torch.empty(()).expand(1, *self.batch_shape)
+        for block in progress_bar(iterable=_blocks(shape, limit), delay=2):
+            part = self._with_rows(partial(_cut, block), _cut(block, batch).shape[1:])
+            piece = query(part, *(value[block] for value in values))
+            kept = self.event_shape if keeps_event else Size()
+            if whole is None:  # a list of small results would pin the freed memory between them
+                leading = piece.shape[: piece.dim() - len(shape) - len(kept)]
+                whole = piece.new_empty(leading + shape + kept, dtype=dtype)
+            whole[(..., *block, *[slice(None)] * len(kept))] = piece
+        assert whole is not None
+        return whole
 
-    @property
-    def _width(self) -> int:
-        return self._target.size * self._law.cost
+
+def _blocks(shape: Size, limit: int) -> list[tuple[slice, ...]]:
+    """Tile a shape with blocks of at most `limit` entries, by dividing its longest sides."""
+    steps = list(shape)
+    while prod(steps) > limit:
+        longest = max(steps)
+        steps[steps.index(longest)] = max(limit * longest // prod(steps), 1)
+    sides = zip(shape, steps, strict=True)
+    return list(
+        product(*([slice(i, i + step) for i in range(0, size, step)] for size, step in sides))
+    )
+
+
+def _cut(block: tuple[slice, ...], rows: Tensor) -> Tensor:
+    """The part of `(parameters, *batch)` rows that broadcasts to a block."""
+    sides = zip(rows.shape[1:], block[len(block) + 1 - rows.dim() :], strict=True)
+    return rows[(slice(None), *(side if size > 1 else slice(None) for size, side in sides))]
 
 
 def broadcast(*shapes: Size) -> Size:

@@ -118,7 +118,7 @@ def export(model: CatBoost, file_format: str = "cbm") -> bytes:
 
 
 def symmetric_splits(model: CatBoost) -> list[list[tuple[int, float] | None]]:
-    """Each tree's splits from the root down: a column and a border, or None if it is categorical."""
+    """Each tree's splits from the root down: a column and a border, or None for a category."""
     described = json.loads(export(model, "json"))
     if "oblivious_trees" not in described:
         raise ValueError("Only symmetric trees can be softened: use grow_policy='SymmetricTree'.")

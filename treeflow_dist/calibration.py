@@ -23,8 +23,8 @@ def conformal_interval(
     """Split-conformal `(low, high)` for `forecast`: its quantiles, at levels learned from `y`.
 
     However wrong the model, a new row is covered with probability at least `level`, provided that
-    it is exchangeable with the calibration rows and that the model was not fitted on those. With too
-    few of them for the level, the interval is infinite. Several targets are calibrated one by one.
+    it is exchangeable with the calibration rows and that the model was not fitted on those. With
+    too few for the level, the interval is infinite. Targets are calibrated one by one.
 
     Args:
         calibration: The forecast for the calibration rows.
@@ -38,7 +38,7 @@ def conformal_interval(
         raise ValueError(
             f"y has shape {tuple(y.shape)}, but the forecast has shape {tuple(new.like.shape)}."
         )
-    # The probability in y's nearer tail, counting any point mass on y. Zero is the infinite interval.
+    # The probability in y's nearer tail, with any point mass on y. Zero is the infinite interval.
     tails = torch.minimum(seen.cdf(y), 1 - seen.cdf_below(y))
     tails = torch.cat([torch.zeros_like(tails[:1]), tails]).sort(0).values
     count = (~tails.isnan()).sum(0, keepdim=True)

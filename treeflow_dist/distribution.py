@@ -43,13 +43,8 @@ class TreeFlowDistribution(RowDistribution):
         def query(d: TreeFlowDistribution, low: Tensor, high: Tensor) -> Tensor:
             return torch.where(low == high, d._log_prob(low), d._log_mass(low, high))
 
-        return self._chunked(
-            query,
-            self._read(low, "low"),
-            self._read(high, "high"),
-            cost=2,
-            dtype=self._log_dtype(low),
-        )
+        ends = self._read(low, "low"), self._read(high, "high")
+        return self._chunked(query, *ends, cost=2, dtype=self._log_dtype(low))
 
     def _log_dtype(self, value: Any) -> torch.dtype | None:
         # Pyro's enumeration cannot mix precisions, so a tensor's is followed as `Normal` would.
@@ -80,7 +75,8 @@ class TreeFlowDistribution(RowDistribution):
         """`(low, high)`: the central interval that holds `level` of the probability."""
         if not 0 < level < 1:
             raise ValueError(f"level must lie between 0 and 1, such as 0.9; got {level}.")
-        return self.quantiles([(1 - level) / 2, (1 + level) / 2]).unbind()  # type: ignore[return-value]
+        low, high = self.quantiles([(1 - level) / 2, (1 + level) / 2])
+        return low, high
 
     def quantiles(self, levels: list[float]) -> Tensor:
         """Each target's quantiles at the same `levels` for every row, along a first dimension."""
@@ -153,20 +149,15 @@ class TreeFlowDistribution(RowDistribution):
                 log_prob = d._log_prob(y)
                 if support.integer or not support.has_atoms:
                     return log_prob
-                return torch.where(
-                    d._on_atom(y), torch.where(log_prob >= log(0.5), inf, -inf), log_prob
-                )
+                if_atom = torch.where(log_prob >= log(0.5), inf, -inf)
+                return torch.where(d._on_atom(y), if_atom, log_prob)
 
             like = d._anchor.new_empty(d.batch_shape)
             found = d._from_normal(peaks.find_peaks(lambda z: height(d._from_normal(z)), like, k))
             if k == 1:
                 return found
-            order = (
-                height(found)
-                .nan_to_num(-inf, inf, -inf)
-                .argsort(dim=0, descending=True, stable=True)
-            )
-            return found.gather(0, order)
+            heights = height(found).nan_to_num(-inf, inf, -inf)
+            return found.gather(0, heights.argsort(dim=0, descending=True, stable=True))
 
         return self._chunked(query, cost=peaks.COST)
 
@@ -178,9 +169,8 @@ class TreeFlowDistribution(RowDistribution):
         latent, log_slope = target.to_latent(self._undo_affine(y))
         residual = (latent - self._as_event(self._anchor)) / target.spread[0][0]
         residual = residual.clamp(-RESIDUAL_LIMIT, RESIDUAL_LIMIT)
-        z, log_det = self._law.to_normal(
-            residual.to(torch.float64 if precise else self._precision), with_density
-        )
+        dtype = torch.float64 if precise else self._precision
+        z, log_det = self._law.to_normal(residual.to(dtype), with_density)
         z = z * target.sharpness
         if not with_density:
             return z, z
@@ -218,9 +208,8 @@ class TreeFlowDistribution(RowDistribution):
             return normal.cdf(z if upper is None else torch.where(upper, -z, z))
         low, high = self._limits()
         z = torch.maximum(torch.minimum(z, high), low)
-        start, end = (
-            (low, z) if upper is None else (torch.where(upper, z, low), torch.where(upper, high, z))
-        )
+        start = low if upper is None else torch.where(upper, z, low)
+        end = z if upper is None else torch.where(upper, high, z)
         return (normal.log_mass(start, end) - normal.log_mass(low, high)).exp() * (end > start)
 
     def _cdf(self, y: Tensor) -> Tensor:
@@ -230,12 +219,12 @@ class TreeFlowDistribution(RowDistribution):
         """The log-probability of an interval of the latent, continuous target."""
         start = self._bounded_score(low, from_left=True, precise=True)
         end = self._bounded_score(high, precise=True)
-        missing, log_total = start.isnan() | end.isnan(), 0.0
+        missing, log_total = start.isnan() | end.isnan(), start.new_zeros(())
         start, end = start.nan_to_num(), end.nan_to_num()
         if any(self._target.support.truncated):
             lowest, highest = self._limits()
             start, end = torch.maximum(start, lowest), torch.minimum(end, highest)
-            log_total = normal.log_mass(lowest, highest)  # type: ignore[assignment]
+            log_total = normal.log_mass(lowest, highest)
         log_mass = torch.where(start < end, normal.log_mass(start, end) - log_total, -inf)
         return torch.where(missing, torch.nan, log_mass)
 
@@ -251,10 +240,10 @@ class TreeFlowDistribution(RowDistribution):
         log_density = self._score(safe, with_density=True)[1]
         if support.bounded:
             plain = self._undo_affine(safe)
-            above = plain > support.low if support.open_low else plain >= support.low
-            valid = valid & ~(~above | (plain > support.high)) | plain.isnan()
+            below = plain <= support.low if support.open_low else plain < support.low
+            valid = valid & ~below & ~(plain > support.high)
             log_density = log_density - normal.log_mass(*self._limits())
-        return torch.where(valid, log_density, y.detach().clamp(-inf, -inf))
+        return torch.where(valid, log_density, y.detach().clamp(max=-inf))  # NaN stays NaN
 
     def _on_atom(self, y: Tensor) -> Tensor:
         support = self._target.support
@@ -273,19 +262,13 @@ class TreeFlowDistribution(RowDistribution):
         if any(support.truncated):
             z = normal.truncate(z.double(), *self._limits())
         residual = self._law.from_normal(z.to(self._precision) / target.sharpness)
-        y = target.from_latent(
-            torch.add(self._as_event(self._anchor), residual, alpha=target.spread[0][0])
-        )
+        latent = torch.add(self._as_event(self._anchor), residual, alpha=target.spread[0][0])
+        y = target.from_latent(latent)
         if support.integer:
             y = (y - 0.500001).ceil()  # the margin makes icdf(cdf(k)) equal k despite rounding
         if support.bounded:
-            y = (
-                y.clamp(
-                    support.low + support.open_low * 1e-7 * max(abs(support.low), 1e-30),
-                    support.high,
-                )
-                + 0.0
-            )
+            inset = 2e-7 * max(abs(support.low), 1e-30) if support.open_low else 0
+            y = y.clamp(support.low + inset, support.high) + 0.0  # turns -0 into 0
         return self._apply_affine(y)
 
     @torch.no_grad()

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from tqdm import tqdm
 
 from .folds import Folds
+from .frames import as_index
 from .schema import Table
 from .target import robust_scale
 
@@ -40,9 +41,7 @@ class Features:
         return self.shape[0]
 
     def __getitem__(self, rows: Any) -> "Features":
-        rows = rows if isinstance(rows, tuple) else (rows,)
-        rows = tuple(torch.tensor(r.to_numpy()) if hasattr(r, "to_numpy") else r for r in rows)
-        kept = len(self.shape)
+        rows, kept = as_index(rows), len(self.shape)
         return self.map(lambda t: t[(*rows, *[slice(None)] * (t.dim() - kept))])
 
     def to(self, device: torch.device | str) -> "Features":

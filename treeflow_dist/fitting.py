@@ -1,7 +1,6 @@
 """The recipe that fits a TreeFlow: describe the data, grow the trees, train the flow, calibrate."""
 
 import copy
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
@@ -12,7 +11,7 @@ from torch import Tensor
 
 from . import ranks
 from .distribution import TreeFlowDistribution
-from .features import Examples, Features, Featurizer, Sizes
+from .features import Examples, Features, Featurizer
 from .folds import Folds
 from .network import Fitted, Network
 from .observations import Observations
@@ -51,9 +50,7 @@ def fit_featurizer(
 
     def learn(shards: list[tuple[Observations, Folds]]) -> tuple[Featurizer, Fitted]:
         sample = Observations.concatenate([shard for shard, _ in shards])
-        split = Folds(
-            *map(np.concatenate, zip(*(vars(each).values() for _, each in shards), strict=True))
-        )
+        split = Folds.concatenate([shard for _, shard in shards])
         schema = Schema.infer(sample.frame, categorical)
         target = Target.infer(sample.low, sample.high, support, sample.single)
         tame = ~target.is_wild(sample.low, sample.high)
@@ -63,24 +60,13 @@ def fit_featurizer(
             for each in (representative(sample.low, sample.high), sample.low, sample.high)
         )
         table, fitted = schema.encode(sample.frame), copy.deepcopy(featurizer)
+        weight = sample.weight / sample.weight.mean()
         with progress_bar(progress, desc="Trees", total=0) as bar:
-            sizes = fitted.fit(
-                Examples(
-                    table,
-                    y,
-                    low,
-                    high,
-                    sample.weight / sample.weight.mean(),
-                    split,
-                    members,
-                    seed,
-                    device,
-                    bar,
-                )
-            )
+            examples = Examples(table, y, low, high, weight, split, members, seed, device, bar)
+            sizes = fitted.fit(examples)
         with torch.no_grad():
             anchors = fitted(table, split.tested).anchors[:, 0, : target.size].numpy()
-        target = target.with_spread((y - anchors)[split.tested >= 0])
+        target = target.with_spread(y[split.tested >= 0], anchors[split.tested >= 0])
         covariates = sample.context.T
         sizes = replace(
             sizes, columns=sizes.columns + len(covariates), targets=target.size, members=members
@@ -133,12 +119,12 @@ def _prepare(network: Network, data: Observations, fold: np.ndarray | None, loss
     low, high = (data.low, data.high) if loss == "crps" else target.widen_ties(data.low, data.high)
     if loss == "crps" and (low != high).any():
         raise ValueError("loss='crps' cannot score censored rows.")
-    low, high = (torch.from_numpy(each).squeeze(1).to(device) for each in (low, high))  # type: ignore[assignment]
+    start, end = (torch.from_numpy(each).squeeze(1).to(device) for each in (low, high))
     weight = torch.from_numpy(data.weight / data.weight.mean() * ~wild).to(network._like)
     return _Batch(
         features,
-        low,
-        None if torch.equal(low, high) else high,
+        start,
+        None if torch.equal(start, end) else end,
         weight.expand(network._state.sizes.members, -1),
     )
 
@@ -181,13 +167,15 @@ def fit_flow(
     def validation_loss() -> Tensor:
         return tests.score(network._distribution(tests.features, None), loss)
 
+    # Trees that are trained here have the whole mean to learn, and not only what an anchor leaves.
+    rate, decay = (0.012, 0.02) if network.featurizer.differentiable else (0.004, 0.1)
     history = train(
         network,
         training_loss,
         validation_loss,
         some_rows(training.weight, None),
-        rate=0.004,
-        decay=0.1,
+        rate=rate,
+        decay=decay,
         max_steps=max_steps,
         progress=progress,
         interruptible=True,

@@ -39,7 +39,7 @@ class Law(ABC):
         """The inverse of `to_normal`."""
 
     def disagreement(self, learns: Tensor) -> Tensor | float:
-        """How far the members are from being fit to average, on the rows that each `learns` from."""
+        """How far the members are from being fit to average, on the rows that each `learns`."""
         return 0.0
 
 
@@ -104,13 +104,22 @@ class AutoregressiveLaw(Law):
     cost = 4
 
     def to_normal(self, x: Tensor, with_log_det: bool = True) -> tuple[Tensor, Tensor]:
-        z, log_det = self._sweep(x, invert=False)
-        return z, log_det
+        shifted, rows = self._sweep(x, invert=False)
+        z, log_det = ExactLaw(torch.stack(rows, -1)).to_normal(shifted)
+        return z, log_det.sum(-1)
 
     def from_normal(self, z: Tensor) -> Tensor:
         return self._sweep(z, invert=True)[0]
 
-    def _sweep(self, values: Tensor, invert: bool) -> tuple[Tensor, Tensor]:
+    def disagreement(self, learns: Tensor) -> Tensor | float:
+        # Residuals are about standard normal, so random ones probe where it matters.
+        x = self.rows.new_empty(learns.shape[-1], len(self.from_hidden)).normal_()
+        _, rows = self._sweep(x, invert=False)
+        # Errors in one target's law carry into the next, so they weigh more than a lone target's.
+        return 3 * sum(ExactLaw(each).disagreement(learns) for each in rows)
+
+    def _sweep(self, values: Tensor, invert: bool) -> tuple[Tensor, list[Tensor]]:
+        """Residuals less their linear shifts, and each target's law; or residuals from scores."""
         targets, width, size = len(self.from_hidden), *self.from_hidden.shape[-2:]
         values = torch.broadcast_tensors(values, self.rows[0, ..., None])[0]
         shape = values.shape[:-1]
@@ -135,10 +144,7 @@ class AutoregressiveLaw(Law):
                 tamed = TAIL_KNEE * asinh(value.unsqueeze(-1) / TAIL_KNEE)
                 hidden = torch.addcmul(hidden, tamed.clamp(-10, 10), self.into_hidden[i])
                 shift = torch.addcmul(shift, tamed, lines[i])
-        if invert:
-            return torch.stack(results, -1), shift
-        z, log_det = ExactLaw(torch.stack(laws, -1)).to_normal(torch.stack(results, -1))
-        return z, log_det.sum(-1)
+        return torch.stack(results, -1), laws
 
 
 class Flow(nn.Module, ABC):
@@ -203,13 +209,12 @@ class ExactFlow(Flow):
         if self.features == 1:
             return ExactLaw(_bounded(raw, self.limits))
         hidden = self.hidden(context).movedim(-1, 0)
-        into_hidden, from_hidden = self.into_hidden, self.out_weight
+        # Copies, so that the law does not change when the weights do.
+        into_hidden, from_hidden = self.into_hidden.clone(), self.out_weight.clone()
         if shares is None:
             shares = torch.ones_like(raw[:1])
         else:
             hidden = hidden.transpose(0, 1).flatten(0, 1)
             into_hidden, from_hidden = into_hidden.flatten(1), from_hidden.flatten(1, 2)
         parts = [part.expand(-1, *raw.shape[1:]) for part in (raw, hidden, shares)]
-        return AutoregressiveLaw(
-            torch.cat(parts), into_hidden.clone(), from_hidden.clone(), self.limits
-        )
+        return AutoregressiveLaw(torch.cat(parts), into_hidden, from_hidden, self.limits)

@@ -34,6 +34,11 @@ class Folds:
     def __getitem__(self, rows: np.ndarray) -> "Folds":
         return Folds(self.tested[rows], self.trains[rows], self.probe[rows])
 
+    @staticmethod
+    def concatenate(parts: list["Folds"]) -> "Folds":
+        fields = zip(*(vars(part).values() for part in parts), strict=True)
+        return Folds(*map(np.concatenate, fields))
+
     def unseen(self) -> np.ndarray:
         """`(rows, folds)`: whether each fold's member must not learn from the row."""
         own, fold = self.tested[:, None], np.arange(self.count)

@@ -9,6 +9,7 @@ from typing import Any, TypeAlias
 import narwhals as nw
 import numpy as np
 import pandas as pd
+import torch
 from torch import Tensor
 
 Column: TypeAlias = Any  # a 1-D NumPy or pandas array
@@ -98,6 +99,14 @@ def as_array(values: Any) -> np.ndarray:
         return np.where(np.ma.getmaskarray(values), None, values.data)  # type: ignore[call-overload]
     array = np.asarray(values)
     return np.asarray(values, dtype=object) if array.dtype.kind == "U" else array
+
+
+def as_index(index: Any) -> tuple[Any, ...]:
+    """An index that torch accepts, also where it holds a data frame's column."""
+    parts = index if isinstance(index, tuple) else (index,)
+    return tuple(
+        torch.tensor(part.to_numpy()) if hasattr(part, "to_numpy") else part for part in parts
+    )
 
 
 def _check_size(rows: int, columns: int) -> None:

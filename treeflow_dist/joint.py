@@ -133,7 +133,7 @@ class JointTreeFlowDistribution(TreeFlowDistribution):
         log_prob = log_prob + (target.size * log(target.sharpness) - target.log_unit)
         if self._affine:
             log_prob = log_prob - self._affine[1].log().sum(0)
-        return torch.where(finite.all(-1), log_prob, y.detach().clamp(-inf, -inf).sum(-1))
+        return torch.where(finite.all(-1), log_prob, y.detach().clamp(max=-inf).sum(-1))
 
     def _from_normal(self, z: Tensor) -> Tensor:
         target = self._target
@@ -151,10 +151,14 @@ class JointTreeFlowDistribution(TreeFlowDistribution):
         """Climb from `count` dense, well-spread points, moving in the normal scores."""
         shape = self.batch_shape + self.event_shape
         candidates = self._scores(len(self.batch_shape))[:CANDIDATES].expand(-1, *shape)
-        merit, starts = self._log_prob(self._from_normal(candidates)).nan_to_num(-inf), []
-        for _ in range(count):
-            starts.append(_pick(candidates, merit.argmax(0)))
-            merit = merit - 10 * (-(candidates - starts[-1]).square().mean(-1) * 4).exp()
+        points = self._from_normal(candidates)
+        heights = self._log_prob(points).nan_to_num(-inf)
+        points, choice, starts = points / points.std(0), heights.argmax(0), []
+        room = torch.where(heights > heights.kthvalue(CANDIDATES // 4, 0).values, inf, 0.0)
+        for _ in range(count):  # each start is the dense point farthest from those before
+            starts.append(_pick(candidates, choice))
+            room = room.minimum((points - _pick(points, choice)).norm(dim=-1))
+            choice = room.argmax(0)
         with torch.inference_mode(False), torch.enable_grad():
             # Copies, because autograd refuses tensors that were made in inference mode.
             detached = self._with_rows(lambda rows: rows.detach().clone(), self.batch_shape)

@@ -2,7 +2,7 @@
 
 import copy
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, replace
 from functools import partial
 from typing import Any, Self, get_args
@@ -81,8 +81,8 @@ class TreeFlow(Network):
     ) -> Self:
         """The architecture of Wielopolski and Zięba's paper, sized as for its mixed-type tables.
 
-        It has leaves only, one tanh layer of width `context`, and `blocks` neural CNFs with `hidden`
-        layers on zuko's solver. Other options go to the constructor.
+        It has leaves only, one tanh layer of width `context`, and `blocks` neural CNFs with
+        `hidden` layers on zuko's solver. Other options go to the constructor.
         """
         return cls(
             CatBoostFeaturizer(trees=trees, depth=depth, anchors=False),
@@ -100,7 +100,7 @@ class TreeFlow(Network):
         groups: Any = None,
         cv: Any = None,
         validation: tuple[Any, Any] | Mapping[str, Any] | None = None,
-        categorical: Iterable[str | int] | None = None,
+        categorical: Sequence[str | int] | None = None,
         context: Any = None,
         y_upper: Any = None,
         loss: Loss = "log_prob",
@@ -138,6 +138,8 @@ class TreeFlow(Network):
             raise TypeError(
                 f"validation must be (X, y) or a mapping; got {type(validation).__name__}."
             )
+        if held_out is not None and not len(held_out):
+            raise ValueError("validation has no rows.")
         check_enough(data.weight)
         folds = make_folds(data.low, groups, cv, self.seed)
         members = folds.count if self._parts.has_members else 1
@@ -190,7 +192,7 @@ class TreeFlow(Network):
         context_net: Factory | None = None,
         flow: Factory | None = None,
     ) -> Self:
-        """Read a saved model onto the CPU. A file names only built-in parts: pass custom ones again."""
+        """Read a saved model onto the CPU. Custom parts must be passed again."""
         saved = storage.read(path)
         given = {"featurizer": featurizer, "context_net": context_net, "flow": flow}
         model = cls(**vars(Parts.restore(saved["parts"], given)), **saved["settings"])
@@ -217,7 +219,7 @@ class TreeFlow(Network):
     def load_state_dict(
         self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False
     ) -> Any:
-        """Become the fitted model that gave `state_dict`, with its dtype, on this model's device."""
+        """Become the fitted model that gave `state_dict`, in its dtype, on this model's device."""
         device, state_dict = self._like.device, copy.deepcopy(state_dict)
         with seeded(self.seed, torch.device("cpu")):
             result = super().load_state_dict(state_dict, strict, assign=True)

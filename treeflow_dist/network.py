@@ -72,7 +72,7 @@ class Network(nn.Module):
         return self._predict(X, context, self._like.new_full((count,), 1 / count))
 
     def members(self, X: Any, context: Any = None) -> TreeFlowDistribution:
-        """The ensemble's members, each on its own fold's anchor, along a leading batch dimension."""
+        """The ensemble's members, each on its own fold's anchor, as a leading batch dimension."""
         return self._predict(X, context, self._like.new_ones(self._state.sizes.members).diag())
 
     def featurize(self, X: Any, *, cross_fitted: bool = False) -> Features:
@@ -129,11 +129,7 @@ class Network(nn.Module):
 
     def _featurize(self, frame: Frame, fold: np.ndarray | None = None) -> Features:
         features = Features.concatenate(list(self._feature_chunks(frame, fold)))
-        return (
-            features
-            if len(frame.shape) == 1
-            else features.map(lambda t: t.unflatten(0, frame.shape))
-        )
+        return features.map(lambda t: t.unflatten(0, frame.shape))
 
     def _with_context(self, features: Features, context: Any) -> Features:
         """Append the standardised covariates to the columns."""
@@ -152,9 +148,8 @@ class Network(nn.Module):
         if context.shape[-1:] != (count,):
             raise ValueError(f"context has shape {tuple(context.shape)}; it must end in {count}.")
         context = context.to(self._like.device, torch.float64)
-        standard = (context - constant(state.context_loc, context)) / constant(
-            state.context_scale, context
-        )
+        loc, scale = constant([state.context_loc, state.context_scale], context)
+        standard = (context - loc) / scale
         shape, kept = broadcast(features.shape, context.shape[:-1]), len(features.shape)
         features = features.map(lambda t: t.expand(*shape, *t.shape[kept:]))
         columns = [features.columns, standard.to(self._like.dtype).expand(*shape, count)]
@@ -189,17 +184,15 @@ class Network(nn.Module):
     def _distribution(self, features: Features, shares: Tensor | None) -> TreeFlowDistribution:
         """With no `shares`, the members stay apart as the first batch dimension."""
         if not features.shape:
-            return self._distribution(features[None], None if shares is None else shares[:, None])[
-                0
-            ]
+            shares = None if shares is None else shares[:, None]
+            return self._distribution(features[None], shares)[0]
         target, members = self._state.target, self._state.sizes.members
         anchors = features.anchors.movedim(-2, 0)
         if len(anchors) != members:
             anchors = anchors.mean(0, keepdim=True).expand(members, *anchors.shape[1:])
-        law = self.flow(
-            self.context_net(features, anchors, self.featurizer.refine(features)), shares
-        )
-        anchors = anchors[..., : target.size]
+        context = self.context_net(features, anchors, self.featurizer.refine(features))
+        law = self.flow(context, shares)
+        anchors = anchors[..., : target.size] * float(target.centred)
         anchor = anchors if shares is None else (anchors * shares.unsqueeze(-1)).sum(0)
         kind = TreeFlowDistribution if target.size == 1 else JointTreeFlowDistribution
         return kind(law, target, anchor.double().movedim(-1, 0))

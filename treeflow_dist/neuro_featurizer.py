@@ -38,6 +38,7 @@ class NeuroTreeFeaturizer(Featurizer):
 
     differentiable = True
     scaler: ColumnScaler
+    forests: Any  # a ModuleList with a NeuroTree for each member
 
     def __init__(self, *, trees: int = 32, depth: int = 4, width: int = 16) -> None:
         super().__init__()

@@ -10,7 +10,7 @@ MAX_DEPTH = 12
 
 
 class NeuroTree(nn.Module):
-    """The average of complete soft binary trees, from `(..., in_features)` to `(..., out_features)`.
+    """The mean of complete soft binary trees, from `(..., in_features)` to `(..., out_features)`.
 
     A node sends the share `sigmoid(sharpness * (w · x + threshold))` of its weight to its upper
     child, where `w` is `tanh(selection)` scaled to unit L1 norm. Nodes are numbered level by level.
@@ -80,15 +80,17 @@ class NeuroTree(nn.Module):
             raise ValueError(f"x has shape {tuple(x.shape)}; it must end in {self.in_features}.")
         rows = prod(x.shape[:-1])
         selection = nn.functional.normalize(self.selection.tanh(), p=1, dim=-1)
-        splits = (
-            torch.cat([selection, self.threshold[..., None]], -1)
-            * self.log_sharpness.exp()[..., None]
+        sharpness = self.log_sharpness.exp()[..., None]
+        sizes = [2**level * self.trees for level in range(self.depth)]
+        slopes, offsets = (
+            (each * sharpness).flatten(0, 1).split(sizes)
+            for each in (selection, self.threshold[..., None])
         )
-        inputs = nn.functional.pad(x.reshape(rows, self.in_features), (0, 1), value=1).T
+        inputs = x.reshape(rows, self.in_features).T
         reach, uppers = x.new_ones(()), list[Tensor]()
-        for level, nodes in enumerate(splits.split([2**level for level in range(self.depth)])):
-            logits = nodes.flatten(0, 1) @ inputs
-            shares = logits.sigmoid_().view(len(nodes), self.trees, rows)
+        for level in range(self.depth):
+            logits = torch.addmm(offsets[level], slopes[level], inputs)
+            shares = logits.sigmoid_().view(2**level, self.trees, rows)
             if forced is not None:
                 turns = forced[..., level].reshape(rows, self.trees).T
                 shares = torch.where(turns == 0, shares, turns > 0)

@@ -56,8 +56,9 @@ class Observations:
             high = _matrix("y_upper", y_upper, rows, allow_infinite=True, width=1)
             _refuse("y_upper", high, high < low, "it must not be below y")
             _refuse("y_upper", high, np.isinf(low) & np.isinf(high), "y or y_upper must be finite")
+        single = as_array(y).dtype == np.float32
         if support.bounded:
-            support.check(low, high)
+            support.rounded(single).check(low, high)
         covariates = np.zeros((rows, 0)) if context is None else _matrix("context", context, rows)
         return cls(
             frame,
@@ -65,25 +66,28 @@ class Observations:
             high,
             read_weights(sample_weight, rows),
             covariates,
-            as_array(y).dtype == np.float32,
+            single,
         )
 
     def __len__(self) -> int:
         return len(self.frame)
 
     def __getitem__(self, rows: np.ndarray) -> "Observations":
-        arrays = (self.low, self.high, self.weight, self.context)
-        return Observations(self.frame[rows], *(each[rows] for each in arrays), self.single)  # type: ignore[call-arg,arg-type]
+        low, high, weight, context = (each[rows] for each in self._arrays)
+        return Observations(self.frame[rows], low, high, weight, context, self.single)
+
+    @property
+    def _arrays(self) -> tuple[np.ndarray, ...]:
+        return self.low, self.high, self.weight, self.context
 
     @staticmethod
     def concatenate(parts: Sequence["Observations"]) -> "Observations":
         if len(parts) == 1:
             return parts[0]
         frame = read_frame(pd.concat([pd.DataFrame(part.frame.columns) for part in parts]))
-        arrays = zip(
-            *((part.low, part.high, part.weight, part.context) for part in parts), strict=True
-        )
-        return Observations(frame, *map(np.concatenate, arrays), parts[0].single)  # type: ignore[call-arg,arg-type]
+        arrays = zip(*(part._arrays for part in parts), strict=True)
+        low, high, weight, context = map(np.concatenate, arrays)
+        return Observations(frame, low, high, weight, context, parts[0].single)
 
 
 def read_weights(sample_weight: Any, rows: int) -> np.ndarray:

@@ -9,7 +9,6 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor, nn
 
-
 MAX_ROTATED = 256  # a longer side costs more to rotate than it gains
 MOMENTUM, MEMORY, MAX_NORM = 0.9, 0.99, 5.0
 

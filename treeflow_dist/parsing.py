@@ -8,7 +8,7 @@ import pandas as pd
 
 from .frames import Column, as_array
 
-Kind: TypeAlias = Literal["number", "time", "category"]
+Kind: TypeAlias = Literal["number", "time", "category", "unused"]
 
 MISSING = ""
 MISSING_SPELLINGS = frozenset(
@@ -16,7 +16,11 @@ MISSING_SPELLINGS = frozenset(
 )
 TRUTH_VALUES = {"true": "1", "false": "0"}
 NUMBER = re.compile(r"[-+]?((\d+\.?\d*|\.\d+)(e[-+]?\d+)?|inf|infinity)")
-FORMATTED_NUMBER = re.compile(r"[-+(]?[$€£]? ?[-+]?[.,]?\d[\d.,' ]*(e[-+]?\d+)? ?[%$€£]?\)?")
+GROUPED_DIGITS = r"(\d{1,3}(,\d\d)*([.,' ]\d{3})+|\d+)([.,]\d+)?(e[-+]?\d+)?"
+FORMATTED_NUMBER = re.compile(rf"[-+(]?[$€£]? ?[-+]?,?{GROUPED_DIGITS} ?[%$€£]?\)?")
+WITH_UNIT = re.compile(r"[-+]?\d[\d.,]* ?([a-z°µ/²³]{1,4})")
+MONTH = "(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]{0,6}"
+WORDED_DATE = re.compile(rf"(\d\d?[ -]{MONTH}[ -]|{MONTH} \d\d?,? )\d{{4}}( \d\d?:\d\d(:\d\d)?)?")
 ISO_DATE = re.compile(r"\d{4}-\d\d-\d\d([t ]\d\d:.*)?")
 ANY_DATE = re.compile(
     r"(\d{1,2}[-/.]\d{1,2}[-/.]\d{4}|\d{4}[-/.]\d{1,2}[-/.]\d{1,2}|\d{1,2}/\d{1,2}/\d\d)([t ].*)?"
@@ -65,9 +69,12 @@ def infer_kind(name: str, values: Column) -> Kind:
 
     if all(text in TRUTH_VALUES for text in texts):
         return "number"
-    if mostly(ANY_DATE):
+    if mostly(ANY_DATE, WORDED_DATE):
         return "time"
-    return "number" if mostly(NUMBER, FORMATTED_NUMBER) else "category"
+    # "8GB" and "16GB" make good levels, but "71.3 kg" would silently be pooled as a rare one.
+    units = [found[1] for found in map(WITH_UNIT.fullmatch, texts) if found]
+    measured = [WITH_UNIT] if len(units) > 20 and len(set(units)) <= 3 else []
+    return "number" if mostly(NUMBER, FORMATTED_NUMBER, *measured) else "category"
 
 
 def to_numbers(label: str, values: Column, remedy: str = "") -> np.ndarray:
@@ -103,8 +110,11 @@ def to_times(label: str, values: Column, remedy: str = "") -> pd.DatetimeIndex:
         return pd.DatetimeIndex(pd.to_datetime(values, utc=True))
     positions, uniques = distinct(label, values)
     texts = [tidy(value).replace("/", "-") for value in uniques]
-    iso = [text.upper() if ISO_DATE.fullmatch(text) else None for text in texts]
-    times = pd.to_datetime(iso, utc=True, format="ISO8601", errors="coerce")
+    clear = [
+        text.upper() if ISO_DATE.fullmatch(text) or WORDED_DATE.fullmatch(text) else None
+        for text in texts
+    ]
+    times = pd.to_datetime(clear, utc=True, format="mixed", errors="coerce")
     for i in np.flatnonzero(times.isna()):
         if texts[i] != MISSING:
             raise ValueError(

@@ -53,7 +53,7 @@ class Parts:
             if isinstance(part := getattr(self, name), nn.Module) or not callable(part):
                 raise TypeError(
                     f"{name} must be a class or function that fit calls with its sizes, such as "
-                    f"functools.partial(zuko.flows.NSF, bins=16); got a {type(part).__name__} object."
+                    f"functools.partial(zuko.flows.NSF, bins=16); got a {type(part).__name__}."
                 )
 
     @property

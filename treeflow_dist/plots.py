@@ -17,7 +17,7 @@ from torch.distributions import Distribution
 from . import scoring
 from .marginals import Forecast, Marginals, as_tensor, draw, log_prob, pair
 
-BAND = {"color": "0.88", "linewidth": 0, "zorder": 0}
+BAND: dict[str, Any] = {"color": "0.88", "linewidth": 0, "zorder": 0}
 
 
 def density(
@@ -82,7 +82,7 @@ def fan(
 
 
 def heatmap(x: Any, forecast: Forecast, ax: Axes | None = None) -> Axes:
-    """The density along a feature, each column scaled to its own peak. Unlike a fan, it shows modes."""
+    """The density along a feature, each column scaled to its own peak. It shows every mode."""
     ax = _axes(ax, _name(x, "x"), "y")
     marginals = Marginals.of(forecast)
     x, order = _ordered(x, marginals)
@@ -98,13 +98,13 @@ def heatmap(x: Any, forecast: Forecast, ax: Axes | None = None) -> Axes:
 
 
 def pit_histogram(forecast: Forecast, y: Any, bins: int = 10, ax: Axes | None = None) -> Axes:
-    """The PIT's histogram. If the forecast is calibrated, each bar ends in the band 95% of the time."""
+    """The PIT's histogram. A calibrated forecast's bars end in the band 95% of the time."""
     ax = _axes(ax, "probability integral transform", "density")
     values = _pit(forecast, y)
     ax.axhspan(
         *np.multiply(stats.binom.interval(0.95, len(values), 1 / bins), bins / len(values)), **BAND
     )
-    ax.hist(values, bins, (0, 1), density=True, alpha=0.6, edgecolor="white")
+    ax.hist(values, bins, range=(0, 1), density=True, alpha=0.6, edgecolor="white")
     ax.axhline(1, color="0.3", linewidth=1)
     ax.set_xlim(0, 1)
     return ax
@@ -113,7 +113,7 @@ def pit_histogram(forecast: Forecast, y: Any, bins: int = 10, ax: Axes | None = 
 def reliability(
     forecast: Forecast, y: Any, label: str | None = None, ax: Axes | None = None
 ) -> Axes:
-    """How often y falls below each predicted quantile, with a pointwise 95% band for calibration."""
+    """How often y falls below each predicted quantile, with a pointwise 95% sampling band."""
     ax = _axes(ax, "predicted probability", "observed frequency")
     values, levels = np.sort(_pit(forecast, y)), np.linspace(0, 1, 101)
     ax.fill_between(
@@ -159,7 +159,8 @@ def joint_density(
         mesh[..., 0], mesh[..., 1], heights, levels, colors=plt.get_cmap("Blues")([0.25, 0.5, 0.8])
     )
     if y is not None:
-        ax.scatter(*_numpy(as_tensor("y", y)).reshape(-1, 2).T, color="C1", s=14, label="observed")
+        first, second = _numpy(as_tensor("y", y)).reshape(-1, 2).T
+        ax.scatter(first, second, color="C1", s=14, label="observed")
         ax.legend(frameon=False)
     return ax
 

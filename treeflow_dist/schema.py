@@ -1,7 +1,7 @@
 """What each column held at fit, and the encoding of later tables to match."""
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 
@@ -38,9 +38,14 @@ class Field:
         kind = "category" if categorical else infer_kind(name, values)
         if kind == "time":
             first = to_times(f"Column {name!r}", values, REMEDY).min()
-            return cls(name, kind, origin=0 if pd.isna(first) else int(first.timestamp()))
+            return (
+                cls(name, "unused")
+                if pd.isna(first)
+                else cls(name, kind, origin=int(first.timestamp()))
+            )
         if kind == "number":
-            return cls(name, kind)
+            empty = np.isnan(to_numbers(f"Column {name!r}", values, REMEDY)).all()
+            return cls(name, "unused" if empty else kind)
         positions, uniques = distinct(name, values)
         counts: Counter[str] = Counter()
         spellings: dict[str, str] = {}
@@ -49,7 +54,9 @@ class Field:
             counts[level] += count
             spellings.setdefault(level, str(value))
         frequent = [level for level, n in counts.most_common(MAX_LEVELS) if n >= MIN_LEVEL_ROWS]
-        return cls(name, kind, [spellings[level] for level in sorted(frequent)])
+        return cls(
+            name, kind if frequent else "unused", [spellings[level] for level in sorted(frequent)]
+        )
 
     @cached_property
     def _code_of(self) -> dict[str, int]:
@@ -90,11 +97,11 @@ class Schema:
     fields: list[Field]
 
     @classmethod
-    def infer(cls, frame: Frame, categorical: Iterable[str | int] | str | None = None) -> "Schema":
+    def infer(cls, frame: Frame, categorical: Sequence[str | int] | None = None) -> "Schema":
         """Learn a schema. `categorical` holds names or positions."""
         names = list(frame.columns)
         declared = set()
-        for column in [categorical] if isinstance(categorical, str) else _listed(categorical):
+        for column in [] if categorical is None else np.ravel(np.array(categorical, dtype=object)):
             if str(column) in names:
                 declared.add(str(column))
             elif isinstance(column, int | np.integer) and 0 <= column < len(names):
@@ -109,7 +116,7 @@ class Schema:
 
     @cached_property
     def numeric(self) -> list[Field]:
-        return [each for each in self.fields if each.kind != "category"]
+        return [each for each in self.fields if each.kind in ("number", "time")]
 
     @cached_property
     def categories(self) -> list[Field]:
@@ -146,7 +153,3 @@ class Schema:
                 "A table's columns are matched by name, and an array's by position."
             )
         return frame
-
-
-def _listed(items: Iterable[str | int] | None) -> list[str | int]:
-    return [] if items is None else list(items)

@@ -1,9 +1,9 @@
 """Scores for any forecast. Lower is better, and each function returns one value per row.
 
 A forecast is a torch or Pyro distribution, or samples along the first dimension as `Predictive`
-gives them. `y` must have the forecast's shape; only a distribution with no batch dimension is shared
-by all rows. Masked rows and missing observations score NaN. A distribution is scored by its own
-exact method or its `cdf` where it has one, and otherwise from 2,000 seeded draws.
+gives them. `y` must have the forecast's shape; only a distribution with no batch dimension is
+shared by all rows. Masked rows and missing observations score NaN. A distribution is scored by its
+own exact method or its `cdf` where it has one, and otherwise from 2,000 seeded draws.
 """
 
 from collections.abc import Mapping, Sequence
@@ -94,7 +94,7 @@ def central_interval(forecast: Forecast, level: float = 0.9) -> tuple[Tensor, Te
 
 
 def interval_score(forecast: Forecast, y: Any, level: float = 0.9) -> Tensor:
-    """The central interval's width, plus `2 / (1 - level)` times the distance by which it misses."""
+    """The central interval's width, plus `2 / (1 - level)` times the distance of a miss."""
     forecast, y = pair(forecast, y)
     low, high = central_interval(forecast, level)
     return high - low + 2 / (1 - level) * ((low - y).relu() + (y - high).relu())
@@ -145,10 +145,10 @@ def rmse_at_k(forecast: Forecast, y: Any, k: int = 1) -> Tensor:
 def compare(forecasts: Mapping[str, Forecast], y: Any, level: float = 0.9) -> pd.DataFrame:
     """A table of mean scores with a row per forecast, the best CRPS first.
 
-    For each of `crps`, `log_score` and `interval_score` it has the mean, its standard error (`_se`),
-    the difference from the best forecast (`_diff`) and that paired difference's standard error
-    (`_diff_se`); then `coverage`. Rows that any forecast masks, or whose y is missing, are left out
-    for all. Samples have no log score.
+    For each of `crps`, `log_score` and `interval_score` it has the mean, its standard error
+    (`_se`), the difference from the best forecast (`_diff`) and that paired difference's standard
+    error (`_diff_se`); then `coverage`. Rows that any forecast masks, or whose y is missing, are
+    left out for all. Samples have no log score.
     """
     if not forecasts:
         raise ValueError("compare needs at least one forecast.")

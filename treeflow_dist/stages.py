@@ -4,7 +4,8 @@ During stage k, with `u = b (x - c)`, the velocity is `dx/dt = (α tanh u + γ s
 `sinh u` obeys a linear ODE, and one unit of time takes it to `exp(α) sinh u + β`.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
+from functools import partial
 from math import pi
 from typing import Any
 
@@ -59,7 +60,7 @@ def _march(v: Tensor, *stages: Tensor) -> Iterator[tuple[Tensor, ...]]:
 
 
 def _traced(v: Tensor, *stages: Tensor) -> tuple[Tensor, ...]:
-    """The end, then stacks of each stage's input, sinh before and after, and cosh before and after."""
+    """The end, then stacks of the stages' inputs, and their sinh and cosh before and after."""
     outputs, *rest = zip(*_march(v, *stages), strict=True)
     before, after, cosh_after = map(torch.stack, rest)
     return outputs[-1], torch.stack([v, *outputs[:-1]]), before, after, _cosh(before), cosh_after
@@ -77,9 +78,7 @@ class _Solve(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad_end: Tensor, grad_log: Tensor) -> tuple[Tensor | None, ...]:
         inputs, trace = ctx.saved_tensors[:5], ctx.saved_tensors[5:]
-        if (
-            torch.is_grad_enabled()
-        ):  # a second derivative needs the trace as a function of the inputs
+        if torch.is_grad_enabled():  # a second derivative needs the trace to depend on the inputs
             trace = _traced(*inputs)[1:]
         starts, before, after, cosh_before, cosh_after = trace
         _, slope, _, gain, _ = inputs
@@ -87,9 +86,8 @@ class _Solve(torch.autograd.Function):
         jacobian = gain * cosh_before / cosh_after
         direct = torch.addcmul(grad_log * before / cosh_before, pull, jacobian, value=-1)
         grads = [grad_end]
-        for carry, source in reversed(
-            [*zip((jacobian * slope).unbind(), (direct * slope).unbind(), strict=True)]
-        ):
+        carries, sources = (jacobian * slope).unbind(), (direct * slope).unbind()
+        for carry, source in zip(carries[::-1], sources[::-1], strict=True):
             grads.append(torch.addcmul(source, carry, grads[-1]))
         if not any(ctx.needs_input_grad[1:]):
             return grads[-1], None, None, None, None
@@ -97,6 +95,17 @@ class _Solve(torch.autograd.Function):
         grad_u = torch.addcmul(direct, jacobian, grad_outputs)
         grad_beta = (grad_outputs - pull) / cosh_after
         return grads[-1], grad_u * starts, grad_u, grad_beta * before, grad_beta
+
+
+def _velocity(
+    alpha: Tensor, beta: Tensor, log_b: Tensor, centre: Tensor, t: Tensor, x: Tensor
+) -> Tensor:
+    """The field `f(t, x)`. Each stage fades in and out, so that it is smooth in time too."""
+    k = min(int(t), len(alpha) - 1)
+    gamma = beta[k] * torch.where(alpha[k] == 0, 1, alpha[k] / alpha[k].expm1())
+    b = log_b[k].exp()
+    u = b * (x - centre[k])
+    return 2 * (pi * t).sin() ** 2 * (alpha[k] * u.tanh() + gamma / u.cosh()) / b
 
 
 class StagedTransform(FreeFormJacobianTransform):
@@ -113,7 +122,7 @@ class StagedTransform(FreeFormJacobianTransform):
 
     def __init__(self, alpha: Tensor, beta: Tensor, log_b: Tensor, centre: Tensor) -> None:
         self.alpha, self.beta, self.log_b, self.centre = alpha, beta, log_b, centre
-        super().__init__(_Velocity(alpha, beta, log_b, centre), 0.0, float(len(alpha)))
+        super().__init__(partial(_velocity, alpha, beta, log_b, centre), 0.0, float(len(alpha)))
 
     @property
     def inv(self) -> "StagedTransform":
@@ -134,9 +143,8 @@ class StagedTransform(FreeFormJacobianTransform):
         # Leaving one stage's coordinates and entering the next one's is a single affine map.
         b = self.log_b.exp()
         earlier_b, last_b = torch.cat([torch.ones_like(b[:1]), b]).split([len(b), 1])
-        earlier_centre, last_centre = torch.cat([torch.zeros_like(b[:1]), self.centre]).split(
-            [len(b), 1]
-        )
+        centres = torch.cat([torch.zeros_like(b[:1]), self.centre])
+        earlier_centre, last_centre = centres.split([len(b), 1])
         offset = b * (earlier_centre - self.centre)
         x = torch.broadcast_tensors(x, last_b.squeeze(0))[0]
         inputs = (x, b / earlier_b, offset, self.alpha.exp(), self.beta)
@@ -148,17 +156,3 @@ class StagedTransform(FreeFormJacobianTransform):
                 if with_log_det:
                     log_cosh_ratio += _cosh(before).div_(cosh_after).log_()
         return torch.addcdiv(last_centre.squeeze(0), end, last_b.squeeze(0)), log_cosh_ratio
-
-
-class _Velocity:
-    """The field `f(t, x)`. Each stage fades in and out, so that it is smooth in time too."""
-
-    def __init__(self, *stages: Tensor) -> None:
-        self.stages: Sequence[Tensor] = stages
-
-    def __call__(self, t: Tensor, x: Tensor) -> Tensor:
-        stage = min(int(t), len(self.stages[0]) - 1)
-        alpha, beta, log_b, centre = (each[stage] for each in self.stages)
-        gamma = beta * torch.where(alpha == 0, 1, alpha / alpha.expm1())
-        u = log_b.exp() * (x - centre)
-        return 2 * (pi * t).sin() ** 2 * (alpha * u.tanh() + gamma / u.cosh()) / log_b.exp()

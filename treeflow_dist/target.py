@@ -11,8 +11,9 @@ from torch.distributions import constraints
 
 MAX_TARGETS = 64
 MIN_SPREAD = 1e-3  # of the residuals, in units of the target's scale
-FEW_VALUES = 32  # a target with no more distinct values than this is all ties
-TIE_SHARE = 0.05  # otherwise a value is a tie when this share of the rows have it
+WEAK_ANCHOR = 0.6
+FEW_VALUES = 16  # a target with no more distinct values than this is all ties
+TIE_SHARE = 0.05  # otherwise a tie needs this share of the rows
 TIE_WIDTH = 0.01  # of the target's scale, or of the distance to the next tie if that is less
 TIE_ROOM = 4.0  # the latent length that all rows would take, were they all tied
 
@@ -79,6 +80,11 @@ class Support:
             support = self.constraint(self.low, self.high)
             raise ValueError(f"y is {low.flat[row]} in row {row}, outside the support {support}.")
 
+    def rounded(self, single: bool) -> "Support":
+        """With float32 targets, the bounds as such a target can equal them."""
+        low, high = np.array([self.low, self.high], np.float32 if single else np.float64).tolist()
+        return replace(self, low=low, high=high)
+
     def with_atoms(self, low: np.ndarray, high: np.ndarray) -> "Support":
         return replace(
             self,
@@ -115,7 +121,8 @@ class Target:
         knots, latent_knots: The piecewise-linear stretch, in standard and in latent units. Each tie
             lies between two consecutive knots.
         single: Whether y was float32.
-        spread: The lower-triangular factor of the anchors' residuals, in latent units.
+        centred: Whether the flow's residuals are taken from the anchors, or from zero.
+        spread: The lower-triangular factor of those residuals, in latent units.
         sharpness: Multiplies the normal scores, as an ensemble errs less than its members.
     """
 
@@ -127,6 +134,7 @@ class Target:
     knots: list[float] = field(default_factory=list)
     latent_knots: list[float] = field(default_factory=list)
     spread: list[list[float]] = field(default_factory=list)
+    centred: bool = True
     sharpness: float = 1.0
 
     @classmethod
@@ -137,12 +145,18 @@ class Target:
         for column in np.flatnonzero(np.ptp(values, axis=0) == 0):
             raise ValueError(f"y is constant: every row has the value {loc[column]}.")
         # Only a few isolated values can be wild. More of them are a real part of the distribution.
-        most_wild = np.clip(len(values) // 500, 1, 5)
+        most_wild = np.clip((values != loc).sum(0).min() // 500, 1, 5)
         reach = np.sort(np.abs(values - loc), axis=0)[-1 - most_wild]
         fence = np.where(reach > 0, 5 * reach, inf)
         tame = values[(np.abs(values - loc) <= fence).all(1)]
         scale = [robust_scale(column) for column in tame.T]
-        target = cls(support.with_atoms(low, high), loc.tolist(), scale, fence.tolist(), single)
+        target = cls(
+            support.rounded(single).with_atoms(low, high),
+            loc.tolist(),
+            scale,
+            fence.tolist(),
+            single,
+        )
         if support.bounded or target.size > 1 or (low != high).any():
             return target
         return target._with_ties((tame[:, 0] - loc) / scale)
@@ -150,7 +164,9 @@ class Target:
     def _with_ties(self, standard: np.ndarray) -> "Target":
         ties, counts = np.unique(standard, return_counts=True)
         if len(ties) > min(FEW_VALUES, len(standard) / 8):
-            heavy = counts >= max(TIE_SHARE * len(standard), 10)
+            # Rounded values are all frequent. A tie stands out from the values beside it.
+            beside = np.convolve(counts, [0.5, 0, 0.5])[1:-1]
+            heavy = (counts >= max(TIE_SHARE * len(standard), 10)) & (counts > 5 * beside)
             ties, counts = ties[heavy], counts[heavy]
         if not len(ties):
             return self
@@ -163,12 +179,18 @@ class Target:
         latent -= np.interp(0.0, knots, latent - knots)  # the median stays at zero
         return replace(self, knots=knots.tolist(), latent_knots=latent.tolist())
 
-    def with_spread(self, residuals: np.ndarray) -> "Target":
+    def with_spread(self, y: np.ndarray, anchors: np.ndarray) -> "Target":
+        """Choose what the flow's values are measured from, given out-of-fold latent anchors."""
+        # Clusters at fixed places in the targets' space move against an anchor. A weak one is not
+        # worth that, so it remains an input only.
+        error_left = np.abs(y - anchors).mean() / np.abs(y - np.median(y, 0)).mean()
+        centred = self.size == 1 or error_left < WEAK_ANCHOR
+        residuals = y - anchors * centred
         scales = np.array([max(robust_scale(column), MIN_SPREAD) for column in residuals.T])
         clipped = np.clip(residuals / scales, -4, 4)
         correlation = np.cov(clipped.T) + 1e-4 * np.eye(self.size)
         factor = np.linalg.cholesky(correlation) / np.sqrt(correlation.diagonal())[:, None]
-        return replace(self, spread=(scales[:, None] * factor).tolist())
+        return replace(self, centred=bool(centred), spread=(scales[:, None] * factor).tolist())
 
     @cached_property
     def log_unit(self) -> float:

@@ -67,7 +67,7 @@ def train(
 
     If it is `interruptible`, Ctrl-C ends the training and not the program.
     """
-    # Steps and batches both grow with the root of the rows, so the work grows no faster than they do.
+    # Steps and batches both grow with the root of the rows, so the work grows linearly.
     root = ranks.on_all_shards(len(rows), sum) ** 0.5
     steps = max_steps or min(int(400 + 8 * root), MAX_STEPS)
     batches = _batches(rows, int(min(100 + 2 * root, 2048)) // ranks.count() + 1)
@@ -99,7 +99,7 @@ def train(
                 bar.update()
                 if step % max(steps // CHECKS, 10) and step not in (1, steps):
                     continue
-                # The optimizer skips a step whose gradient is not finite; the median tolerates a few.
+                # The optimizer drops gradients that are not finite; the median tolerates a few.
                 recent, held_out = (
                     float(ranks.mean(torch.stack(losses).nan_to_num(inf, inf, inf).median())),
                     validate(),

@@ -24,7 +24,7 @@ def expand(y: np.ndarray) -> np.ndarray:
 
 
 def level_effects(examples: Examples, rows: np.ndarray) -> np.ndarray:
-    """`(levels, statistics)` over `rows`: each level's mean of the first targets, and its frequency."""
+    """`(levels, statistics)` over `rows`: each level's mean targets, and its frequency."""
     levels, count = level_indexes(examples.table).numpy()[rows], level_offsets(examples.table)[-1]
     weight, y = examples.weight[rows], compress(examples.y[rows, :4])
 
