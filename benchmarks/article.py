@@ -61,7 +61,7 @@ def lgb(classify, train, valid):
             early_stopping_round=50,
             verbose=-1,
         )
-        yield model.fit(*train, eval_set=[valid])
+        yield model.fit(*train, eval_X=valid[0], eval_y=valid[1])
 
 
 def run(table, target, classify, candidates):

@@ -59,7 +59,8 @@ def run_case(name, rows, columns, law):
     random = np.random.default_rng(0)
     X = pd.DataFrame(random.uniform(-1, 1, (rows + TEST_ROWS, columns)))
     truth = law(X, random)
-    y = truth if isinstance(truth, np.ndarray) else truth.rvs(random_state=random)
+    has_density = hasattr(truth, "logpdf")
+    y = truth.rvs(random_state=random) if has_density else np.asarray(truth)
     if name == "One wild outlier":
         y[0] = 1e9
     X = X.rename(columns=str)
@@ -67,7 +68,7 @@ def run_case(name, rows, columns, law):
     ours, forest = (
         fit(split)(split.X_test, split.y_test) for fit in (VARIANTS["treeflow"], quantile_forest)
     )
-    gap = "" if truth is y else f"{(ours['nll'] + truth.logpdf(y)[rows:]).mean():.3f}"
+    gap = f"{(ours['nll'] + truth.logpdf(y)[rows:]).mean():.3f}" if has_density else ""
     covered = np.mean((ours["low"] <= y[rows:]) & (y[rows:] <= ours["high"]))
     return {
         "Case": name,

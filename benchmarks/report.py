@@ -234,7 +234,7 @@ def plot(ratios):
     for peer, marker in zip(PEERS, "os^Dx", strict=True):
         ax.scatter(
             ratios[peer].clip(upper=2.5),
-            SETS,
+            range(len(SETS)),
             marker=marker,
             alpha=0.8,
             label=NAMES[peer].strip("`"),
@@ -246,6 +246,7 @@ def plot(ratios):
         ylim=(len(SETS), -1),
     )
     ax.set_xticks([0.8, 1, 1.25, 1.5, 2, 2.5], ["0.8", "1", "1.25", "1.5", "2", "2.5 or more"])
+    ax.set_yticks(range(len(SETS)), SETS)
     ax.minorticks_off()
     ax.grid(axis="y", color="0.92")
     ax.set_axisbelow(True)

@@ -19,7 +19,10 @@ def executed(script):
     kept = ROOT / "build" / "tutorials" / f"{script.stem}-{key}.ipynb"
     if not kept.exists():
         notebook = jupytext.read(script)
-        ExecutePreprocessor(timeout=600, kernel_name="python3").preprocess(notebook)
+        quiet = ["--log-level=ERROR"]
+        ExecutePreprocessor(timeout=600, kernel_name="python3", extra_arguments=quiet).preprocess(
+            notebook
+        )
         for cell in notebook.cells:
             if "outputs" in cell:  # progress bars
                 cell.outputs = [each for each in cell.outputs if each.get("name") != "stderr"]

@@ -1,5 +1,6 @@
 import copy
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import numpy as np
 import pandas as pd
@@ -7,12 +8,12 @@ import pytest
 import torch
 import zuko
 from catboost import CatBoostRegressor
-from problems import covered, fitted, nll, quick, shop, sloped, sloped_model
+from problems import covered, fitted, four_shapes, nll, quick, shop, sloped, sloped_model
 from sklearn.model_selection import KFold, ShuffleSplit, TimeSeriesSplit
 from torch.distributions import constraints
 from torch.testing import assert_close
 
-from treeflow_dist import CatBoostFeaturizer, ContextNet, TreeFlow
+from treeflow_dist import CatBoostFeaturizer, ContextNet, ExactFlow, TreeFlow
 
 X, Y, _ = sloped(200)
 X_NEW, Y_NEW, TRUTH = sloped(3000, seed=1)
@@ -269,3 +270,19 @@ def test_the_flow_learns_from_rows_beyond_the_trees_sample(monkeypatch):
     monkeypatch.setattr("treeflow_dist.fitting.MAX_TREE_ROWS", 100)
     model = quick(max_steps=300).fit(*sloped(3000, seed=2)[:2])
     assert nll(model, X_NEW, Y_NEW) < -TRUTH.logpdf(Y_NEW).mean() + 0.1
+
+
+def test_members_that_cannot_be_averaged_leave_one_to_serve(monkeypatch):
+    monkeypatch.setattr("treeflow_dist.fitting.ALIGNMENT", 0)
+    model = quick(context_net=partial(ContextNet, twins=False), flow=scrambled, max_steps=200)
+    model.fit(*four_shapes(500))
+    X, y = four_shapes(1000, seed=1)
+    assert nll(model, X, y) < 0.05 - model.members(X).log_prob(y).mean(1).min()
+    assert max(model._state.shares) == 1
+
+
+def scrambled(targets, context, members):
+    """A flow whose members each put their stages in another place."""
+    flow = ExactFlow(targets, context, members)
+    flow.head.bias.data[:, -8:] = 2 * torch.randn(members, 8)
+    return flow

@@ -57,12 +57,14 @@ def test_a_correlated_gaussian_is_recovered(model):
     assert d.modes(2)[0][1].isnan().all()
 
 
-def test_the_roundabout_has_three_modes_in_order(roundabout):
-    locations, heights = roundabout.modes(4)
-    np.testing.assert_allclose(locations[:3, 0], EXITS, atol=0.4)
+def test_the_roundabout_has_three_modes_and_the_right_shares(roundabout):
+    locations, heights = (each[:, 0] for each in roundabout.modes(4))
+    np.testing.assert_allclose(locations[locations[:3, 0].argsort()], EXITS, atol=0.4)
+    assert locations[0, 0] < -4
     assert locations[3].isnan().all()
+    assert (heights[:3].diff() < 0).all()
     np.testing.assert_allclose(
-        heights[:3, 0], np.log([0.5, 0.3, 0.2]) - np.log(np.pi / 2), atol=0.3
+        roundabout.cdf([[[-2.5, 99]], [[2.5, 99]]])[:, 0], [0.5, 0.8], atol=0.04
     )
 
 

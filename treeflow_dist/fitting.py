@@ -23,6 +23,7 @@ from .training import History, some_rows, train
 MIN_ROWS = 10
 MAX_TREE_ROWS = 200_000  # the trees learn from a sample of this size; the flow, from every row
 ALIGNMENT = 0.03  # the weight of the members' disagreement in the training loss
+MAX_DRIFT = 0.05  # the most that averaging the members may add to the loss
 
 Loss = Literal["log_prob", "crps"]
 
@@ -73,7 +74,7 @@ def fit_featurizer(
         )
         context_loc = [float(np.median(each)) for each in covariates]
         return fitted, Fitted(
-            schema, target, sizes, context_loc, list(map(robust_scale, covariates)), {}
+            schema, target, sizes, context_loc, list(map(robust_scale, covariates))
         )
 
     return ranks.on_all_shards((data[rows], folds[rows]), learn)
@@ -180,14 +181,27 @@ def fit_flow(
         progress=progress,
         interruptible=True,
     )
-    variance = 1.0
-    if members > 1:
-        variance = _best_variance(tests, network._distribution(tests.features, None), loss)
+    shares, variance = _combine(network, tests, loss)
+    if 1 not in shares:
         variance *= _averaging_gain(network, data, folds, loss)
-    network._fitted = replace(
-        state, target=replace(state.target, sharpness=variance**-0.5), folds=all_folds
-    )
+    target = replace(state.target, sharpness=variance**-0.5)
+    network._fitted = replace(state, target=target, folds=all_folds, shares=shares)
     return history
+
+
+def _combine(network: Network, tests: _Batch, loss: Loss) -> tuple[list[float], float]:
+    """The members' shares in a prediction, and the variance of their normal scores."""
+    members = len(tests.weight)
+    if members == 1:
+        return [1.0], 1.0
+    apart = network._distribution(tests.features, None)
+    averaged = network._distribution(
+        tests.features, tests.weight.new_full((members, 1), 1 / members)
+    )
+    # Members can drift until their mean is no good. One of them alone is then the better model.
+    drifted = ranks.mean(tests.score(averaged, loss) - tests.score(apart, loss)) > MAX_DRIFT
+    shares = np.eye(members)[-1] if drifted else np.full(members, 1 / members)
+    return shares.tolist(), _best_variance(tests, apart, loss)
 
 
 def _best_variance(batch: _Batch, d: TreeFlowDistribution, loss: Loss) -> float:

@@ -211,7 +211,7 @@ class TreeFlow(Network):
             Schema([Field(**each) for each in state["schema"]["fields"]]),
             Target(**state["target"] | {"support": support}),
             Sizes(**state["sizes"]),
-            *(state[name] for name in ("context_loc", "context_scale", "folds")),
+            *(state[name] for name in ("context_loc", "context_scale", "folds", "shares")),
         )
         self.history, self._support = state["history"], support
         self._assemble(self, copy.deepcopy(self._parts.featurizer), fitted)

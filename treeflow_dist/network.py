@@ -2,7 +2,7 @@
 
 import hashlib
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -31,6 +31,7 @@ class Fitted:
     Attributes:
         context_loc, context_scale: Standardise the covariates.
         folds: The fold that tests each fitted row, under the fingerprint of their table.
+        shares: Each member's weight in a prediction.
     """
 
     schema: Schema
@@ -38,7 +39,8 @@ class Fitted:
     sizes: Sizes
     context_loc: list[float]
     context_scale: list[float]
-    folds: dict[str, Tensor]
+    folds: dict[str, Tensor] = field(default_factory=dict)
+    shares: list[float] = field(default_factory=list)
 
 
 class Network(nn.Module):
@@ -68,8 +70,7 @@ class Network(nn.Module):
             context: `(..., covariates)` values for the covariates declared by `fit(context=...)`.
                 They broadcast against the rows, and gradients reach them.
         """
-        count = self._state.sizes.members
-        return self._predict(X, context, self._like.new_full((count,), 1 / count))
+        return self._predict(X, context, constant(self._state.shares, self._like))
 
     def members(self, X: Any, context: Any = None) -> TreeFlowDistribution:
         """The ensemble's members, each on its own fold's anchor, as a leading batch dimension."""
