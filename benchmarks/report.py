@@ -115,7 +115,7 @@ def crps_table(ratios):
         }
         yield {"Set": name, "TreeFlow's CRPS": spread(runs("treeflow", name).crps, ".4g")} | cells
     yield {"Set": "Geometric mean"} | {
-        NAMES[peer]: number(gmean(ratios[peer].dropna()), ".3f") for peer in PEERS
+        NAMES[peer]: number(np.exp(np.log(ratios[peer]).mean()), ".3f") for peer in PEERS
     }
 
 
@@ -209,6 +209,7 @@ def headline(ratios):
         ("Sets that reach the NLL goal", f"{(nll <= PUBLISHED.goal).sum()} of {rated}", "all"),
         ("Sets with CRPS below every peer's", f"{(best > 1).sum()} of {len(best)}", "all"),
         ("CRPS below each set's best peer, geometric mean", f"{1 - 1 / gmean(best):.1%}", "5%"),
+        ("The same, median", f"{1 - 1 / best.median():.1%}", ""),
         (
             "90% coverage, sets with 500 or more test rows",
             f"{coverage.min():.1%} to {coverage.max():.1%}",

@@ -241,7 +241,8 @@ class NeuroTreeRegressor(RegressorMixin, _NeuroTreeEstimator):
         loss: `"squared"`, `"absolute"`, `"gaussian"` (which also gives `predict_dist`), or
             `"tweedie"` for targets that are not negative.
         power: The Tweedie variance power, between 1 and 2.
-        trees, depth: The size of each fold's `NeuroTree`.
+        trees: The number of trees in each fold's `NeuroTree`.
+        depth: Their depth.
     """
 
     def __init__(
@@ -312,7 +313,8 @@ class NeuroTreeClassifier(ClassifierMixin, _NeuroTreeEstimator):
     """Differentiable trees for two or more classes, with early stopping.
 
     Args:
-        trees, depth: The size of each fold's `NeuroTree`.
+        trees: The number of trees in each fold's `NeuroTree`.
+        depth: Their depth.
     """
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None, groups: Any = None) -> Self:

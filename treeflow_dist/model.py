@@ -42,7 +42,7 @@ class TreeFlow(Network):
     Attributes:
         history: After `fit`, the lists `step`, `train` and `validation`, with the losses.
 
-    Example:
+    Examples:
         >>> x = torch.linspace(0, 1, 300)[:, None]
         >>> model = TreeFlow().fit(x, 10 * x[:, 0] + torch.randn(300))
         >>> model(x[:3]).rsample((1000,)).shape

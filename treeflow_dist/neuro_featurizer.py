@@ -32,7 +32,8 @@ class NeuroTreeFeaturizer(Featurizer):
     """Differentiable trees, trained end to end, so that `log_prob` has a gradient in X.
 
     Args:
-        trees, depth: The size of each member's `NeuroTree`.
+        trees: The number of trees in each member's `NeuroTree`.
+        depth: Their depth.
         width: The number of its outputs.
     """
 

@@ -22,7 +22,7 @@ class NeuroTree(nn.Module):
         threshold, log_sharpness: `(nodes, trees)`.
         values: `(leaves, trees, out_features)`.
 
-    Example:
+    Examples:
         >>> network = nn.Sequential(NeuroTree(4, 8, depth=3, trees=16), nn.Linear(8, 1))
         >>> network(torch.randn(10, 5, 4)).shape
         torch.Size([10, 5, 1])

@@ -31,7 +31,7 @@ def log_score(forecast: Distribution, y: Any) -> Tensor:
 def crps(forecast: Forecast, y: Any) -> Tensor:
     """The continuous ranked probability score, per target. For samples, the unbiased estimator.
 
-    Example:
+    Examples:
         >>> crps(torch.distributions.Normal(0.0, 1.0), [0.0, 2.0]).numpy().round(4)
         array([0.2337, 1.4528])
     """

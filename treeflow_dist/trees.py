@@ -25,7 +25,8 @@ class CatBoostFeaturizer(Featurizer):
     Args:
         model: A fitted CatBoost model to take the leaves from. Its predictions have seen y, so
             there are no anchors then.
-        trees, depth: The size of the forest. By default the depth is 4 to 6, by the number of rows.
+        trees: The most trees in the forest.
+        depth: Their depth; by default 4 to 6, by the number of rows.
         anchors: Whether to train the anchors.
         smooth: Whether to blend each fold's trees with a small network, as far as that helps.
     """

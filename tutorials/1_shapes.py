@@ -55,8 +55,8 @@ print("modes:", d.modes(k=2)[0][:, 2].numpy().round(1))
 # ## When will Old Faithful erupt?
 #
 # You have just missed an eruption of this geyser and nobody timed it. How long is the wait? And
-# how does the answer change if someone did time it? The table has 272 eruptions (Azzalini and
-# Bowman's data, as shipped with plotnine).
+# how does the answer change if someone did time it? The table has 272 eruptions and ships
+# with plotnine.
 #
 # A missing value is information like any other, so we hide the duration in a third of the rows and
 # let the model learn what that case looks like.
@@ -72,13 +72,13 @@ plt.show()
 
 # %% [markdown]
 # Short eruptions are followed by short waits and long ones by long waits. Not knowing which it was
-# leaves two likely answers, and the average wait lies between them. The most likely half of the
+# leaves two likely answers, and the average wait lies between them. The most likely 80% of the
 # outcomes makes this concrete:
 
 # %%
-low, high = calibration.highest_density_region(cases[0], level=0.5)
+low, high = calibration.highest_density_region(cases[0], level=0.8)
 print(f"mean wait: {cases.mean[0]:.0f} minutes")
-print("likeliest half:", " or ".join(f"{a:.0f} to {b:.0f}" for a, b in zip(low, high, strict=True)))
+print("likeliest 80%:", " or ".join(f"{a:.0f} to {b:.0f}" for a, b in zip(low, high, strict=True)))
 
 # %% [markdown]
 # Any other question is one call away. Is there time for an hour's lunch?
