@@ -45,6 +45,7 @@ FORMS = {
         )
     ),
     "worded dates": lambda X: X.assign(day=X.day.dt.strftime("%d %b %Y")),
+    "full width": lambda X: X.assign(town=X.town.str.replace("s", "ｓ")),
     "csv": lambda X: pd.read_csv(io.StringIO(X.to_csv(index=False))),
     "dict": lambda X: X.to_dict("list"),
     "records": lambda X: X.to_dict("records"),
@@ -148,6 +149,7 @@ SPOILED = {
     ),
     "'size'.*decimal comma": X.assign(size=X["size"].astype(str).str.replace(".", ",")),
     "'size'.*kg' is not a number": X.assign(size=X["size"].fillna(0).astype(str) + " kg"),
+    "'size'.*[0-9]-' has": X.assign(size=X["size"].fillna(0).abs().astype(str) + "-"),
     "'day'.*ambiguous": X.assign(day=X.day.dt.strftime("%d/%m/%Y")),
     "more than one column named 'size'": pd.concat([X, X["size"]], axis=1),
     "'town'.*single values": X.assign(town=[[1]] * len(X)),

@@ -1,6 +1,7 @@
 """Turn one column into numbers, times or category levels, however its values are spelled."""
 
 import re
+import unicodedata
 from typing import Any, Literal, TypeAlias
 
 import numpy as np
@@ -17,8 +18,8 @@ MISSING_SPELLINGS = frozenset(
 TRUTH_VALUES = {"true": "1", "false": "0"}
 NUMBER = re.compile(r"[-+]?((\d+\.?\d*|\.\d+)(e[-+]?\d+)?|inf|infinity)")
 GROUPED_DIGITS = r"(\d{1,3}(,\d\d)*([.,' ]\d{3})+|\d+)([.,]\d+)?(e[-+]?\d+)?"
-FORMATTED_NUMBER = re.compile(rf"[-+(]?[$€£]? ?[-+]?,?{GROUPED_DIGITS} ?[%$€£]?\)?")
-WITH_UNIT = re.compile(r"[-+]?\d[\d.,]* ?([a-z°µ/²³]{1,4})")
+FORMATTED_NUMBER = re.compile(rf"[-+(]?[$€£]? ?[-+]?,?{GROUPED_DIGITS} ?[%$€£]?[-)]?")
+WITH_UNIT = re.compile(r"[-+]?\d[\d.,]* ?([a-z°μ/]{1,4}[23]?)")
 MONTH = "(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]{0,6}"
 WORDED_DATE = re.compile(rf"(\d\d?[ -]{MONTH}[ -]|{MONTH} \d\d?,? )\d{{4}}( \d\d?:\d\d(:\d\d)?)?")
 ISO_DATE = re.compile(r"\d{4}-\d\d-\d\d([t ]\d\d:.*)?")
@@ -29,7 +30,8 @@ ANY_DATE = re.compile(
 
 def tidy(value: Any) -> str:
     """A value as text, without differences of case, spacing or the spelling of missing."""
-    text = " ".join(str(value).split()).casefold().replace("\N{MINUS SIGN}", "-")
+    text = unicodedata.normalize("NFKC", str(value)).replace("\N{MINUS SIGN}", "-")
+    text = " ".join(text.replace("\N{ZERO WIDTH SPACE}", "").split()).casefold()
     return MISSING if text in MISSING_SPELLINGS else text
 
 
