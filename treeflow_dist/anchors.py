@@ -33,7 +33,8 @@ def tree_depth(rows: int) -> int:
 
 
 class Anchors(nn.Module):
-    """
+    """The trees and smoothers of every fold.
+
     Attributes:
         blend: Per target, the smoother's share and its usual distance from the trees.
     """

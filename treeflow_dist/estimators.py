@@ -89,12 +89,8 @@ class TreeFlowRegressor(RegressorMixin, _TableEstimator):
         max_steps: int | None = None,
         random_state: Any = 0,
     ) -> None:
-        self.featurizer, self.context_net, self.flow, self.support = (
-            featurizer,
-            context_net,
-            flow,
-            support,
-        )
+        self.featurizer, self.context_net, self.flow = featurizer, context_net, flow
+        self.support = support
         self.point, self.loss, self.categorical, self.cv = point, loss, categorical, cv
         self.max_steps, self.random_state = max_steps, random_state
 
@@ -104,17 +100,10 @@ class TreeFlowRegressor(RegressorMixin, _TableEstimator):
         model = TreeFlow(
             self.featurizer, self.context_net, self.flow, support, self._seed(y), self.max_steps
         )
-        settings = {
-            "categorical": self.categorical,
-            "cv": self.cv,
-            "loss": self.loss,
-            "progress": False,
-        }
-        self.model_ = (
-            model.fit(
-                self._checked(X, reset=True), y, sample_weight=sample_weight, **settings | options
-            ).double()
-        )  # scikit-learn expects a row's result to ignore its batch beyond float32's digits
+        own = {"categorical": self.categorical, "cv": self.cv, "loss": self.loss, "progress": False}
+        model.fit(self._checked(X, reset=True), y, sample_weight=sample_weight, **own | options)
+        # scikit-learn expects a row's result to ignore its batch beyond float32's digits.
+        self.model_ = model.double()
         return self
 
     def predict_dist(self, X: Any) -> TreeFlowDistribution:
@@ -135,12 +124,8 @@ class TreeFlowRegressor(RegressorMixin, _TableEstimator):
         self, X: Any, quantiles: Sequence[float] = (0.05, 0.5, 0.95)
     ) -> np.ndarray:
         """Quantiles along the last dimension."""
-        return (
-            self.predict_dist(X)
-            .quantiles(checked_levels(quantiles).tolist())
-            .movedim(0, -1)
-            .numpy(force=True)
-        )
+        levels = checked_levels(quantiles).tolist()
+        return self.predict_dist(X).quantiles(levels).movedim(0, -1).numpy(force=True)
 
     def predict_interval(self, X: Any, level: float = 0.9) -> np.ndarray:
         """The central interval's low and high end along the last dimension."""
@@ -183,28 +168,14 @@ class _NeuroTreeEstimator(_TableEstimator):
     ) -> None:
         """`start` holds the outputs that are best without any feature."""
         check_enough(data.weight)
-        folds, schema = (
-            make_folds(y, groups, self.cv, seed, probes=False),
-            Schema.infer(data.frame, self.categorical),
-        )
-        table, model = (
-            schema.encode(data.frame),
-            NeuroTreeFeaturizer(trees=self.trees, depth=self.depth, width=len(start)),
-        )
-        column = y[:, None]
+        folds = make_folds(y, groups, self.cv, seed, probes=False)
+        schema = Schema.infer(data.frame, self.categorical)
+        table, column, bar = schema.encode(data.frame), y[:, None], progress_bar(False)
+        model = NeuroTreeFeaturizer(trees=self.trees, depth=self.depth, width=len(start))
         with seeded(seed, CPU):
             model.fit(
                 Examples(
-                    table,
-                    column,
-                    column,
-                    column,
-                    data.weight,
-                    folds,
-                    folds.count,
-                    seed,
-                    CPU,
-                    progress_bar(False),
+                    table, column, column, column, data.weight, folds, folds.count, seed, CPU, bar
                 )
             )
             offset, target = torch.tensor(start, dtype=torch.float32), torch.from_numpy(y)

@@ -124,9 +124,8 @@ class AutoregressiveLaw(Law):
         values = torch.broadcast_tensors(values, self.rows[0, ..., None])[0]
         shape = values.shape[:-1]
         sizes = [targets * size, targets**2, width]
-        raws, lines, hidden, shares = self.rows.movedim(0, -1).split(
-            [*sizes, len(self.rows) - sum(sizes)], -1
-        )
+        sizes.append(len(self.rows) - sum(sizes))
+        raws, lines, hidden, shares = self.rows.movedim(0, -1).split(sizes, -1)
         shares = shares.repeat_interleave(width // shares.shape[-1], -1)
         lines = lines.unflatten(-1, (targets, targets)).unbind(-1)
         shift = torch.zeros_like(values)
@@ -152,7 +151,8 @@ class Flow(nn.Module, ABC):
 
     @abstractmethod
     def forward(self, context: Tensor, shares: Tensor | None) -> Law:
-        """
+        """Return each row's law.
+
         Args:
             context: `(members, *rows, size)`.
             shares: `(members, *rows)` weights with which the members are averaged, or None to keep

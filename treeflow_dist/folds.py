@@ -15,7 +15,8 @@ PROBE_SHARE, MAX_PROBES = 0.1, 2000
 
 @dataclass(frozen=True)
 class Folds:
-    """
+    """Which rows each fold learns from and is tested on.
+
     Attributes:
         tested: `(rows,)`: the fold that tests each row, or -1 if none does.
         trains: `(rows, folds)`: whether each fold's trees may learn from the row.

@@ -50,7 +50,8 @@ class NeuroTree(nn.Module):
         return f"{self.in_features}, {self.out_features}, depth={self.depth}, trees={self.trees}"
 
     def forward(self, x: Tensor, forced: Tensor | None = None) -> Tensor:
-        """
+        """Apply the trees.
+
         Args:
             forced: Optional `(..., trees, depth)` hard turns: 1 for the upper child, -1 for the
                 lower, and 0 to let the node decide.

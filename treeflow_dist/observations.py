@@ -14,7 +14,8 @@ from .target import MAX_TARGETS, Support
 
 @dataclass(frozen=True)
 class Observations:
-    """
+    """Checked rows with their targets.
+
     Attributes:
         low, high: `(rows, targets)` bounds on y, equal where a row is not censored.
         context: `(rows, covariates)`.

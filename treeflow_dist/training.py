@@ -100,10 +100,8 @@ def train(
                 if step % max(steps // CHECKS, 10) and step not in (1, steps):
                     continue
                 # The optimizer drops gradients that are not finite; the median tolerates a few.
-                recent, held_out = (
-                    float(ranks.mean(torch.stack(losses).nan_to_num(inf, inf, inf).median())),
-                    validate(),
-                )
+                recent = float(ranks.mean(torch.stack(losses).nan_to_num(inf, inf, inf).median()))
+                held_out = validate()
                 losses.clear()
                 if not isfinite(recent + held_out):
                     raise FloatingPointError(f"The loss stopped being finite by step {step}.")
