@@ -1,17 +1,21 @@
-"""Cross-fitted point predictions: each fold's CatBoost model, blended with its smoother."""
+"""Cross-fitted point predictions: each fold's CatBoost model, blended with two other opinions."""
 
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from dataclasses import asdict
 from typing import Any
 
 import numpy as np
 import torch
 from catboost import CatBoost
+from scipy.optimize import nnls
 from torch import nn
 
 from . import boosters
 from .features import Examples, Features, Sizes
 from .folds import Folds
+from .neighbours import REACH, Advice, Neighbours
 from .smoother import Smoother
 from .tree_inputs import TreeInputs, expand
 
@@ -29,74 +33,116 @@ def training_sets(folds: Folds) -> tuple[np.ndarray, list[int]]:
 
 
 def tree_depth(rows: int) -> int:
-    return 6 + (rows > 5_000) + (rows > 12_000)
+    return 6 + (rows > 5_000) + (rows > 12_000) + (rows > 40_000)
+
+
+def booster_settings(rows: int, columns: int) -> dict[str, Any]:
+    rate = float(np.clip(0.06 * (rows / 500) ** 0.3, 0.06, 0.25))
+    return {
+        "iterations": min(int(95 / rate), MAX_TREES),
+        "depth": tree_depth(rows),
+        "learning_rate": rate,
+        # A split costs columns times borders. A few columns need fine borders, and many do not.
+        "border_count": int(np.clip(800 / columns, 32, 254)),
+        # Sampling the columns saves time on a large table, and finds only noise on a small one.
+        "rsm": float(np.clip(max(5 / columns, min(0.4, 30 / columns), 2000 / rows), 0.1, 1)),
+        "score_function": "L2",
+        "random_strength": 0,
+        "bootstrap_type": "No",
+        "early_stopping_rounds": round(2 / rate) + 5,
+    }
 
 
 class Anchors(nn.Module):
-    """The trees and smoothers of every fold.
+    """The trees and smoothers of every fold, and the neighbours that they share.
 
     Attributes:
-        blend: Per target, the smoother's share and its usual distance from the trees.
+        shares: `(opinions, targets)`: how far to go from the trees towards each other opinion.
+        scales: `(opinions + 1, targets)`: their usual distances from the trees, then the blend's
+            from y.
     """
 
     def __init__(self, targets: int = 1) -> None:
         super().__init__()
         self.boosters: list[CatBoost | None] = []
         self.smoother: Smoother | None = None
-        self.blend = np.zeros((2, targets))
+        self.neighbours: Neighbours | None = None
+        self.shares, self.scales = np.zeros((0, targets)), np.ones((1, targets))
 
     @property
     def targets(self) -> int:
-        return self.blend.shape[1]
+        return self.shares.shape[1]
 
     @property
     def width(self) -> int:
-        return self.targets * (1 if self.smoother is None else 2)
+        advice = 0 if self.neighbours is None else 2 * self.targets + 1
+        return self.targets * (1 + len(self.shares)) + advice
 
-    def fit_trees(self, examples: Examples, inputs: TreeInputs, y: np.ndarray) -> None:
+    @contextmanager
+    def boosting(
+        self, examples: Examples, inputs: TreeInputs, y: np.ndarray
+    ) -> Iterator[CatBoost | None]:
+        """Give the last fold's booster, and grow the others while the caller uses one core.
+
+        Neither CatBoost nor a small network gains much from more threads, so they share the cores.
+        """
         folds, (trains, _) = examples.folds, training_sets(examples.folds)
-        columns = inputs.matrix(0, slice(0)).shape[1]
-        settings = {
-            "depth": tree_depth(len(y)),
-            "learning_rate": float(np.clip(0.06 * (len(y) / 500) ** 0.3, 0.06, 0.15)),
-            # Sampling the columns saves time on a large table, and finds only noise on a small one.
-            "rsm": float(np.clip(30 / columns, 0.1, 1)) if y.size > 10_000 else 1.0,
-            "bootstrap_type": "No",
-            "early_stopping_rounds": 30,
-        }
+        cores, last = torch.get_num_threads(), folds.count - 1
+        settings = booster_settings(len(y), inputs.matrix(0, slice(0)).shape[1])
+        settings["thread_count"] = max(cores // len(trains), 1)
+        grown: dict[int, CatBoost | None] = {}
 
-        def fit_one(k: int, threads: int) -> CatBoost | None:
-            stop, trees = folds.tested == (k if k <= folds.count else -1), MAX_TREES
+        def grow(k: int) -> None:
+            stop = folds.tested == (k if k <= folds.count else -1)
+            own = settings | {"random_seed": examples.seed + k}
             if k == folds.count:  # it has no rows to stop on
-                latest = self.boosters[k - 1]
-                trees = 1 if latest is None else latest.tree_count_
-            own = {"iterations": trees, "random_seed": examples.seed + k, "thread_count": threads}
-            x = inputs.matrix(k)
-            return boosters.boost(x, y, examples.weight, trains[k], stop, **settings, **own)
+                own["iterations"] = getattr(grown[last], "tree_count_", 1)
+            grown[k] = boosters.boost(inputs.matrix(k), y, examples.weight, trains[k], stop, **own)
+            examples.progress.update()
 
-        # CatBoost's threads scale poorly on small tables, so the folds share the cores instead.
-        cores = torch.get_num_threads()
         examples.progress.reset(len(trains))
-        with ThreadPoolExecutor(cores) as executor:
-            while (done := len(self.boosters)) < len(trains):
-                end = min(done + cores, folds.count if done < folds.count else len(trains))
-                threads = [cores // (end - done)] * (end - done)
-                self.boosters += list(executor.map(fit_one, range(done, end), threads))
-                examples.progress.update(end - done)
+        workers = ThreadPoolExecutor(max(cores - 1, 1))
+        try:
+            torch.set_num_threads(1)
+            jobs = {k: workers.submit(grow, k) for k in range(last)}
+            grow(last)
+            jobs |= {k: workers.submit(grow, k) for k in range(folds.count, len(trains))}
+            yield grown[last]
+            for k, job in reversed(jobs.items()):
+                grow(k) if job.cancel() else job.result()
+        finally:
+            torch.set_num_threads(cores)
+            workers.shutdown(cancel_futures=True)
+        self.boosters = [grown[k] for k in range(len(trains))]
 
     def fit_smoother(
+        self, examples: Examples, y: np.ndarray, features: Features, levels: int
+    ) -> None:
+        trains, _ = training_sets(examples.folds)
+        tests = examples.folds.tested == np.arange(len(trains))[:, None]
+        sizes = Sizes(features.columns.shape[1], levels, targets=self.targets, members=len(trains))
+        self.smoother = Smoother(sizes).to(examples.device)
+        self.smoother.fit(features, y, trains * examples.weight, tests * examples.weight)
+        self.smoother.cpu()
+
+    def fit_neighbours(
+        self, examples: Examples, inputs: TreeInputs, y: np.ndarray, importance: np.ndarray
+    ) -> None:
+        trains, _ = training_sets(examples.folds)
+        if importance.any() and trains.sum(1).min() >= 2 * REACH:
+            self.neighbours = Neighbours.grow(examples, inputs, y, importance, trains)
+
+    def blend(
         self, examples: Examples, inputs: TreeInputs, y: np.ndarray, features: Features
     ) -> None:
-        tested, weight = examples.folds.tested, examples.weight
-        trains, _ = training_sets(examples.folds)
-        tests = tested == np.arange(len(trains))[:, None]
-        columns, levels = features.columns.shape[1], inputs.effects.shape[1]
-        self.smoother = Smoother(Sizes(columns, levels, targets=self.targets, members=len(trains)))
-        self.smoother.to(examples.device).fit(features, y, trains * weight, tests * weight)
-        rough, gap = (each[:, 0] for each in self._opinions(features, inputs, tested))
-        share = np.average((y - rough) * gap, 0, weight) / (np.average(gap**2, 0, weight) + 1e-12)
-        self.blend = np.stack([share.clip(0, 1), 1.5 * np.abs(gap).mean(0) + 1e-9])
-        self.smoother.cpu()
+        """Weigh the opinions by their held-out errors."""
+        rough, gaps, _ = self._opinions(features, inputs, examples.folds.tested)
+        errors, gaps, root = y - rough[:, 0], gaps[:, :, 0], np.sqrt(examples.weight)[:, None]
+        if len(gaps):
+            each_target = zip((gaps * root).T, (errors * root).T, strict=True)
+            self.shares = np.stack([nnls(*each)[0] for each in each_target], 1).clip(0, 1)
+        left = errors - (self.shares[:, None] * gaps).sum(0)
+        self.scales = 1.5 * np.abs([*gaps, left]).mean(1) + 1e-9
 
     def forward(
         self, features: Features, inputs: TreeInputs, sets: list[int] | np.ndarray
@@ -104,17 +150,20 @@ class Anchors(nn.Module):
         """`(rows, sets, width)` anchors, from a list of sets or an array of each row's own."""
         if not (self.boosters and len(features)):
             return np.zeros((len(features), 1, self.width))
-        rough, gap = self._opinions(features, inputs, sets)
-        anchors = expand(rough + self.blend[0] * gap)
-        if self.smoother is None:
-            return anchors
-        # The flow sees the gap too: where the two disagree, both are less sure.
-        return np.concatenate([anchors, gap / self.blend[1]], -1)
+        rough, gaps, advice = self._opinions(features, inputs, sets)
+        blend = rough + (self.shares[:, None, None] * gaps).sum(0)
+        # The flow sees the gaps too: where the opinions differ, all are less sure.
+        parts = [expand(blend), *(gaps / self.scales[:-1, None, None])]
+        if advice is not None:
+            doubts = [np.log(advice.spread / self.scales[-1] + 0.1), 4 * advice.agreement - 2]
+            parts.append((advice.nearest[:, None] - blend) / self.scales[-1])
+            parts.append(np.concatenate(doubts, 1)[:, None].repeat(rough.shape[1], 1))
+        return np.concatenate(parts, -1)
 
     def _opinions(
         self, features: Features, inputs: TreeInputs, sets: list[int] | np.ndarray
-    ) -> tuple[np.ndarray, np.ndarray]:
-        """The trees' `(rows, sets, targets)` predictions, and the smoother's gap to them."""
+    ) -> tuple[np.ndarray, np.ndarray, Advice | None]:
+        """The trees' `(rows, sets, targets)` predictions, and a stack of the others' gaps to them."""
         if isinstance(sets, list):
             each = [boosters.predict(self.boosters[k], inputs.pool(k), self.targets) for k in sets]
             rough = np.stack(each, 1)
@@ -123,19 +172,29 @@ class Anchors(nn.Module):
             for k in np.unique(sets):
                 rows = boosters.pool(inputs.matrix(k, sets == k))
                 rough[sets == k, 0] = boosters.predict(self.boosters[k], rows, self.targets)
-        if self.smoother is None:
-            return rough, np.zeros_like(rough)
-        chosen = np.arange(len(rough))[:, None], np.reshape(sets, (-1, rough.shape[1]))
-        return rough, self.smoother.predict(features)[chosen] - rough
+        gaps, advice = [], None
+        if self.smoother is not None:
+            chosen = np.arange(len(rough))[:, None], np.reshape(sets, (-1, rough.shape[1]))
+            gaps.append(self.smoother.predict(features)[chosen] - rough)
+        if self.neighbours is not None:
+            advice = self.neighbours.advise(inputs, None if isinstance(sets, list) else sets)
+            gaps.append(advice.mean[:, None] - rough)
+        return rough, np.reshape(gaps, (len(gaps), *rough.shape)), advice
 
     def get_extra_state(self) -> dict[str, Any]:
+        forest = self.neighbours and {k: torch.tensor(v) for k, v in vars(self.neighbours).items()}
         return {
             "boosters": [boosters.to_tensor(model) for model in self.boosters],
             "smoother": self.smoother and asdict(self.smoother.sizes),
-            "blend": self.blend.tolist(),
+            "neighbours": forest,
+            "shares": torch.tensor(self.shares),
+            "scales": torch.tensor(self.scales),
         }
 
     def set_extra_state(self, state: dict[str, Any]) -> None:
         self.boosters = [boosters.from_tensor(blob) for blob in state["boosters"]]
         self.smoother = state["smoother"] and Smoother(Sizes(**state["smoother"])).freeze()
-        self.blend = np.array(state["blend"])
+        self.neighbours = state["neighbours"] and Neighbours(
+            **{name: each.numpy(force=True) for name, each in state["neighbours"].items()}
+        )
+        self.shares, self.scales = (state[name].numpy(force=True) for name in ("shares", "scales"))

@@ -1,5 +1,6 @@
 """Context nets, which turn features into the vector that conditions the flow."""
 
+from collections.abc import Callable
 from itertools import pairwise
 
 import torch
@@ -24,18 +25,21 @@ class ContextNet(nn.Module):
         waves: The most sine features for each column.
         leaf_dropout: The share of trees that each training step leaves out.
         twins: Start all members from the same weights, so that their flows stay fit to average.
+        activation: Follows each layer.
     """
 
     def __init__(
         self,
         sizes: Sizes,
-        hidden: tuple[int, ...] = (96, 96),
+        hidden: tuple[int, ...] = (64, 64),
         waves: int = 4,
         leaf_dropout: float = 0.5,
         twins: bool = True,
+        activation: Callable[[Tensor], Tensor] = silu,
     ) -> None:
         super().__init__()
         self.members = members = sizes.members
+        self.activation = activation
         self.leaves = (
             MemberBag(members, sizes.leaves, EMBEDDING, leaf_dropout) if sizes.leaves else None
         )
@@ -74,7 +78,7 @@ class ContextNet(nn.Module):
             parts.append(self.levels(features.levels))
         x = _join(*parts) if learned is None else _join(*parts, learned)
         for layer in (*self.early, self.last):
-            x = silu(layer(x))
+            x = self.activation(layer(x))
         if not anchors.shape[-1]:
             return x
         # The anchors skip the layers, so that the flow can shrink them linearly.

@@ -26,9 +26,10 @@ from .progress import progress_bar
 from .schema import Schema
 from .scoring import checked_levels
 from .target import Support, robust_scale
-from .training import seeded, train_on_folds
+from .training import Schedule, seeded, train_on_folds
 
 CPU = torch.device("cpu")
+SCHEDULE = Schedule(rate=0.01, decay=0.01, length=2)
 
 
 class _TableEstimator(BaseEstimator):
@@ -187,9 +188,8 @@ class _NeuroTreeEstimator(_TableEstimator):
                 ).sum()
 
             tests = folds.tested == np.arange(folds.count)[:, None]
-            self.history_ = train_on_folds(
-                model, loss, folds.trains.T * data.weight, tests * data.weight, self.max_steps
-            )
+            weights = folds.trains.T * data.weight, tests * data.weight
+            self.history_ = train_on_folds(model, loss, *weights, SCHEDULE, self.max_steps)
         self.schema_, self.start_, self.model_ = schema, offset.double(), model.double()
 
     def _member_outputs(self, X: Any) -> Tensor:

@@ -18,12 +18,17 @@ from .observations import Observations
 from .progress import progress_bar
 from .schema import Schema
 from .target import Support, Target, representative, robust_scale
-from .training import History, some_rows, train
+from .training import History, Schedule, some_rows, train
 
 MIN_ROWS = 10
 MAX_TREE_ROWS = 200_000  # the trees learn from a sample of this size; the flow, from every row
 ALIGNMENT = 0.03  # the weight of the members' disagreement in the training loss
 MAX_DRIFT = 0.05  # the most that averaging the members may add to the loss
+
+ANCHORED = Schedule(rate=0.004, decay=0.1)
+# Without an anchor the networks have the whole mean to learn, and not only what it leaves.
+UNANCHORED = Schedule(rate=0.004, decay=0.1, length=2)
+WITH_SOFT_TREES = Schedule(rate=0.012, decay=0.02, length=2)
 
 Loss = Literal["log_prob", "crps"]
 
@@ -168,15 +173,15 @@ def fit_flow(
     def validation_loss() -> Tensor:
         return tests.score(network._distribution(tests.features, None), loss)
 
-    # Trees that are trained here have the whole mean to learn, and not only what an anchor leaves.
-    rate, decay = (0.012, 0.02) if network.featurizer.differentiable else (0.004, 0.1)
+    schedule = (
+        ANCHORED if ranks.on_all_shards(bool(rows.features.anchors.any()), any) else UNANCHORED
+    )
     history = train(
         network,
         training_loss,
         validation_loss,
         some_rows(training.weight, None),
-        rate=rate,
-        decay=decay,
+        WITH_SOFT_TREES if network.featurizer.differentiable else schedule,
         max_steps=max_steps,
         progress=progress,
         interruptible=True,
@@ -222,10 +227,14 @@ def _averaging_gain(network: Network, data: Observations, folds: Folds, loss: Lo
     like, members = network._like, folds.count
     if not ranks.on_all_shards(folds.probe.sum() >= 5, all):
         return 1.0
-    probes = _prepare(network, data[folds.probe], None, loss)
-    first = torch.from_numpy(folds.tested[folds.probe]).to(like.device).long()
-    pair = like.new_ones(members).diag()[:, torch.stack([first, (first + 1) % members])]
-    features, probes = probes.features[None], probes.weighted(probes.weight[:1])
+    blind = (folds.tested[folds.probe] + np.arange(2)[:, None]) % members
+    probes, again = (_prepare(network, data[folds.probe], fold, loss) for fold in blind)
+    pair = like.new_ones(members).diag()[:, torch.from_numpy(blind).to(like.device)]
+    anchors = torch.where(
+        pair[:, 0].T[..., None] > 0, probes.features.anchors, again.features.anchors
+    )
+    features = replace(probes.features, anchors=anchors)[None]
+    probes = probes.weighted(probes.weight[:1])
     alone, together = (
         _best_variance(probes, network._distribution(features, shares), loss)
         for shares in (pair, pair.mean(1, keepdim=True).expand_as(pair))

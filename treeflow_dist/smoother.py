@@ -3,13 +3,19 @@
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.nn.functional import hardswish
 
 from .context import ContextNet
 from .features import Features, Sizes
 from .layers import MemberLinear
-from .training import train_on_folds
+from .training import Schedule, train_on_folds
 
 CHUNK_ROWS = 2048
+
+
+def _sharp_swish(x: Tensor) -> Tensor:
+    """Learns edges nearly as well as ReLU and curves nearly as well as SiLU, at ReLU's cost."""
+    return hardswish(3 * x) / 3
 
 
 class Smoother(nn.Module):
@@ -22,7 +28,7 @@ class Smoother(nn.Module):
     def __init__(self, sizes: Sizes) -> None:
         super().__init__()
         self.sizes = sizes
-        self.body = ContextNet(sizes, hidden=(64, 64, 64), twins=False)
+        self.body = ContextNet(sizes, hidden=(64, 64, 64), twins=False, activation=_sharp_swish)
         self.head = MemberLinear(sizes.members, self.body.out_features, sizes.targets, gain=0)
 
     def forward(self, features: Features) -> Tensor:
@@ -38,7 +44,8 @@ class Smoother(nn.Module):
             errors = (self(features[rows]) - target[rows]).square()
             return ((errors * shares[..., None]).sum((0, 1)) + 1e-8).log().mean() / 2
 
-        train_on_folds(self, log_error, trains, tests)
+        schedule = Schedule(rate=0.02, decay=min(500 / len(y), 0.1))
+        train_on_folds(self, log_error, trains, tests, schedule)
         self.freeze()
 
     def freeze(self) -> "Smoother":

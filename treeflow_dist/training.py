@@ -4,6 +4,7 @@ import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from math import inf, isfinite
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -15,10 +16,19 @@ from .progress import progress_bar
 
 History = dict[str, list[float]]
 
-CHECKS, PATIENCE = 25, 4  # validations in a full run, and how many in a row may fail to improve
+CHECKS, PATIENCE = 16, 3  # validations in a full run, and how many in a row may fail to improve
+S0, S1, B0, B1 = 200, 4, 100, 2
 CHECK_ROWS = 4096
 MAX_STEPS = 6000
 AVERAGING = 0.03  # the newest step's share in the moving average of the weights
+
+
+class Schedule(NamedTuple):
+    """The peak learning rate, the weight decay, and a factor on the usual number of steps."""
+
+    rate: float
+    decay: float
+    length: float = 1
 
 
 @contextmanager
@@ -56,9 +66,8 @@ def train(
     loss: Callable[[Tensor], Tensor],
     validation_loss: Callable[[], Tensor],
     rows: Tensor,
+    schedule: Schedule,
     *,
-    rate: float,
-    decay: float,
     max_steps: int | None = None,
     progress: bool | None = False,
     interruptible: bool = False,
@@ -69,10 +78,10 @@ def train(
     """
     # Steps and batches both grow with the root of the rows, so the work grows linearly.
     root = ranks.on_all_shards(len(rows), sum) ** 0.5
-    steps = max_steps or min(int(400 + 8 * root), MAX_STEPS)
-    batches = _batches(rows, int(min(100 + 2 * root, 2048)) // ranks.count() + 1)
+    steps = max_steps or min(int(schedule.length * (S0 + S1 * root)), MAX_STEPS)
+    batches = _batches(rows, int(min(B0 + B1 * root, 2048)) // ranks.count() + 1)
     objective = ranks.synchronised(_Objective(module.requires_grad_().train(), loss))
-    optimizer = Soap(module.named_parameters(), decay)
+    optimizer = Soap(module.named_parameters(), schedule.decay)
     weights = [parameter.data for parameter in optimizer.parameters]
     average = [weight.clone() for weight in weights]
     history: History = {"step": [], "train": [], "validation": []}
@@ -93,11 +102,11 @@ def train(
             for step in range(1, steps + 1):
                 value = objective(next(batches))
                 value.backward()
-                optimizer.step(rate * min(step / 10, 1, 2 * (1 - step / steps) + 0.02))
+                optimizer.step(schedule.rate * min(step / 10, 1, 2 * (1 - step / steps) + 0.02))
                 torch._foreach_lerp_(average, weights, max(AVERAGING, 4 / (step + 3)))
                 losses.append(value.detach())
                 bar.update()
-                if step % max(steps // CHECKS, 10) and step not in (1, steps):
+                if step % max(steps // CHECKS, 15) and step not in (1, steps):
                     continue
                 # The optimizer drops gradients that are not finite; the median tolerates a few.
                 recent = float(ranks.mean(torch.stack(losses).nan_to_num(inf, inf, inf).median()))
@@ -127,6 +136,7 @@ def train_on_folds(
     loss: Callable[[Tensor, Tensor], Tensor],
     trains: np.ndarray,
     tests: np.ndarray,
+    schedule: Schedule,
     max_steps: int | None = None,
 ) -> History:
     """Train an ensemble of point predictors in this process alone.
@@ -148,7 +158,6 @@ def train_on_folds(
             lambda rows: weighted(rows, training),
             lambda: weighted(checked, testing),
             some_rows(training, None),
-            rate=0.01,
-            decay=0.01,
+            schedule,
             max_steps=max_steps,
         )

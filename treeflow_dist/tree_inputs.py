@@ -3,7 +3,7 @@
 from functools import cached_property
 
 import numpy as np
-from catboost import Pool
+from catboost import CatBoost, Pool
 from scipy.stats import truncnorm
 
 from . import boosters
@@ -49,7 +49,7 @@ class TreeInputs:
         self._pools: dict[int, Pool] = {}
 
     @cached_property
-    def _numbers(self) -> np.ndarray:
+    def numbers(self) -> np.ndarray:
         # CatBoost refuses a matrix with no columns.
         return (
             self.standard.float().numpy()
@@ -60,7 +60,16 @@ class TreeInputs:
     def matrix(self, fold: int | np.ndarray, rows: np.ndarray | slice = slice(None)) -> np.ndarray:
         """`fold` is one fold, or each row's own."""
         effects = self.effects[np.reshape(fold, (-1, 1)), self.levels.numpy()[rows]]
-        return np.concatenate([self._numbers[rows], *effects.transpose(2, 0, 1)], 1)
+        return np.concatenate([self.numbers[rows], *effects.transpose(2, 0, 1)], 1)
+
+    def importances(self, model: CatBoost | None) -> np.ndarray:
+        """The share in a model's predictions of each number column, then of each category."""
+        count, categories = self.standard.shape[1], self.levels.shape[1]
+        if model is None:
+            return np.zeros(count + categories)
+        shares = boosters.importances(model)
+        of_levels = shares[self.numbers.shape[1] :].reshape(self.effects.shape[2], categories)
+        return np.concatenate([shares[:count], of_levels.sum(0)])
 
     def pool(self, fold: int) -> Pool:
         fold = fold if self.levels.shape[1] else 0

@@ -1,5 +1,6 @@
 """The default featurizer: frozen CatBoost trees."""
 
+from contextlib import nullcontext
 from dataclasses import asdict, replace
 from typing import Any
 
@@ -8,7 +9,7 @@ import torch
 from catboost import CatBoost
 
 from . import boosters
-from .anchors import Anchors, training_sets, tree_depth
+from .anchors import Anchors, training_sets
 from .features import ColumnScaler, Examples, Features, Featurizer, Sizes
 from .schema import Table
 from .tree_inputs import TreeInputs, impute_censored, level_effects
@@ -26,9 +27,10 @@ class CatBoostFeaturizer(Featurizer):
         model: A fitted CatBoost model to take the leaves from. Its predictions have seen y, so
             there are no anchors then.
         trees: The most trees in the forest.
-        depth: Their depth; by default 4 to 6, by the number of rows.
+        depth: Their depth; by default 4 or 5, by the number of rows.
         anchors: Whether to train the anchors.
         smooth: Whether to blend each fold's trees with a small network, as far as that helps.
+        neighbours: Whether to consult the nearest fitted rows too, if that helps.
     """
 
     scaler: ColumnScaler
@@ -40,16 +42,17 @@ class CatBoostFeaturizer(Featurizer):
         self,
         model: CatBoost | None = None,
         *,
-        trees: int = 64,
+        trees: int = 32,
         depth: int | None = None,
         anchors: bool = True,
         smooth: bool = True,
+        neighbours: bool = True,
     ) -> None:
         super().__init__()
         if model is not None:
             boosters.check_fitted(model)
         self.forest, self.wraps = model, model is not None
-        self.trees, self.depth, self.smooth = trees, depth, smooth
+        self.trees, self.depth, self.smooth, self.neighbours = trees, depth, smooth, neighbours
         self.anchored = anchors and model is None
         self.anchors = Anchors()
 
@@ -59,6 +62,7 @@ class CatBoostFeaturizer(Featurizer):
             "depth": self.depth,
             "anchors": self.anchored,
             "smooth": self.smooth,
+            "neighbours": self.neighbours,
         }
 
     def unfitted(self) -> Featurizer:
@@ -73,28 +77,36 @@ class CatBoostFeaturizer(Featurizer):
         # Were a row's own y in its levels' means, the leaves would hand it to the flow.
         honest = inputs.matrix(folds.tested)
         y = impute_censored(honest, examples)
-        if not self.wraps and self.trees:
-            self.forest = boosters.boost(
-                honest,
-                y,
-                examples.weight,
-                train=trains[folds.count - 1],
-                stop=folds.tested == folds.count - 1,
-                loss_function="RMSEWithUncertainty" if targets == 1 else "MultiRMSE",
-                iterations=self.trees,
-                depth=self.depth or tree_depth(len(y)) - 2,
-                learning_rate=0.1,
-                random_seed=examples.seed,
-            )
-        self._index_leaves()
-        self.anchors = Anchors(targets)
+        self.anchors, levels = Anchors(targets), self.effects.shape[1]
+        with self.anchors.boosting(examples, inputs, y) if self.anchored else nullcontext() as lead:
+            if not self.wraps and self.trees:
+                self.forest = boosters.boost(
+                    honest,
+                    y,
+                    examples.weight,
+                    train=trains[folds.count - 1],
+                    stop=folds.tested == folds.count - 1,
+                    loss_function="RMSEWithUncertainty" if targets == 1 else "MultiRMSE",
+                    iterations=self.trees,
+                    depth=self.depth or 4 + (len(y) > 5_000),
+                    learning_rate=0.2 if self.anchored else 0.1,
+                    border_count=64,
+                    random_seed=examples.seed,
+                )
+            importance = inputs.importances(lead)
+            if lead is None:
+                self._choose_columns(None)
+            else:
+                self._choose_columns(np.maximum(importance, inputs.importances(self.forest)))
+            features = self._plain_features(table, inputs)
+            if self.anchored and self.smooth:
+                self.anchors.fit_smoother(examples, y, features, levels)
+            if self.neighbours:
+                self.anchors.fit_neighbours(examples, inputs, y, importance)
         if self.anchored:
-            self.anchors.fit_trees(examples, inputs, y)
-        self._choose_columns()
-        if self.anchored and self.smooth:
-            self.anchors.fit_smoother(examples, inputs, y, self._plain_features(table, inputs))
-        levels, leaves = self.effects.shape[1], int(self.leaf_offsets[-1])
-        return Sizes(len(self.shown), levels, leaves, self.anchors.width)
+            self.anchors.blend(examples, inputs, y, features)
+        self._index_leaves()
+        return Sizes(len(self.shown), levels, int(self.leaf_offsets[-1]), self.anchors.width)
 
     def forward(self, table: Table, fold: np.ndarray | None = None) -> Features:
         inputs = TreeInputs(table, self.scaler, self.effects)
@@ -116,17 +128,14 @@ class CatBoostFeaturizer(Featurizer):
         nothing = table.codes[:, :0]
         return Features(columns * torch.from_numpy(self.gates), inputs.levels, nothing, nothing)
 
-    def _choose_columns(self) -> None:
+    def _choose_columns(self, importance: np.ndarray | None) -> None:
         """Quieten the columns that the trees found no use for, the more so the more there are."""
         kept, gates = len(self.scaler.kept), np.ones(self.scaler.width)
-        grown = [model for model in self.anchors.boosters if model is not None]
-        if kept and grown:
-            for_mean = np.mean([boosters.importances(model)[:kept] for model in grown], 0)
-            for_spread = 0 if self.forest is None else boosters.importances(self.forest)[:kept]
-            gates[:kept] = np.clip(32 * np.maximum(for_mean, for_spread), min(8 / kept, 1), 1)
+        if kept and importance is not None:
+            gates[:kept] = np.clip(32 * importance[:kept], min(8 / kept, 1), 1)
             gates[kept:] = min(8 / max(len(self.scaler.flagged), 1), 1)
         loudest = np.argsort(-gates, kind="stable")
-        self.shown = np.sort(loudest[:MAX_SHOWN_COLUMNS] if grown else loudest)
+        self.shown = np.sort(loudest if importance is None else loudest[:MAX_SHOWN_COLUMNS])
         self.gates = gates[self.shown]
 
     def _index_leaves(self) -> None:
