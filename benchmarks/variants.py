@@ -65,6 +65,7 @@ ABLATIONS = {
     "no_context_net": treeflow(context_net=NoContextNet),
     "no_anchors": treeflow(featurizer=CatBoostFeaturizer(anchors=False)),
     "no_smoother": treeflow(featurizer=CatBoostFeaturizer(smooth=False)),
+    "no_neighbours": treeflow(featurizer=CatBoostFeaturizer(neighbours=False)),
     "no_leaves": treeflow(featurizer=CatBoostFeaturizer(trees=0)),
     "no_sine_features": treeflow(("treeflow_dist.context.MAX_WAVES", 0)),
     "one_member": treeflow(flow=lambda targets, context: ExactFlow(targets, context)),

@@ -163,7 +163,7 @@ class Anchors(nn.Module):
     def _opinions(
         self, features: Features, inputs: TreeInputs, sets: list[int] | np.ndarray
     ) -> tuple[np.ndarray, np.ndarray, Advice | None]:
-        """The trees' `(rows, sets, targets)` predictions, and a stack of the others' gaps to them."""
+        """The trees' `(rows, sets, targets)` predictions, and the others' gaps to them."""
         if isinstance(sets, list):
             each = [boosters.predict(self.boosters[k], inputs.pool(k), self.targets) for k in sets]
             rough = np.stack(each, 1)

@@ -18,17 +18,12 @@ from .observations import Observations
 from .progress import progress_bar
 from .schema import Schema
 from .target import Support, Target, representative, robust_scale
-from .training import History, Schedule, some_rows, train
+from .training import CHECK_ROWS, History, Schedule, some_rows, train
 
 MIN_ROWS = 10
 MAX_TREE_ROWS = 200_000  # the trees learn from a sample of this size; the flow, from every row
 ALIGNMENT = 0.03  # the weight of the members' disagreement in the training loss
 MAX_DRIFT = 0.05  # the most that averaging the members may add to the loss
-
-ANCHORED = Schedule(rate=0.004, decay=0.1)
-# Without an anchor the networks have the whole mean to learn, and not only what it leaves.
-UNANCHORED = Schedule(rate=0.004, decay=0.1, length=2)
-WITH_SOFT_TREES = Schedule(rate=0.012, decay=0.02, length=2)
 
 Loss = Literal["log_prob", "crps"]
 
@@ -70,9 +65,11 @@ def fit_featurizer(
         with progress_bar(progress, desc="Trees", total=0) as bar:
             examples = Examples(table, y, low, high, weight, split, members, seed, device, bar)
             sizes = fitted.fit(examples)
+        tested = np.flatnonzero(split.tested >= 0)
+        tested = np.random.default_rng(seed).permutation(tested)[:CHECK_ROWS]
         with torch.no_grad():
-            anchors = fitted(table, split.tested).anchors[:, 0, : target.size].numpy()
-        target = target.with_spread(y[split.tested >= 0], anchors[split.tested >= 0])
+            features = fitted(schema.encode(sample.frame[tested]), split.tested[tested])
+        target = target.with_spread(y[tested], features.anchors[:, 0, : target.size].numpy())
         covariates = sample.context.T
         sizes = replace(
             sizes, columns=sizes.columns + len(covariates), targets=target.size, members=members
@@ -173,15 +170,13 @@ def fit_flow(
     def validation_loss() -> Tensor:
         return tests.score(network._distribution(tests.features, None), loss)
 
-    schedule = (
-        ANCHORED if ranks.on_all_shards(bool(rows.features.anchors.any()), any) else UNANCHORED
-    )
+    learnable = some_rows(training.weight, None)
     history = train(
         network,
         training_loss,
         validation_loss,
-        some_rows(training.weight, None),
-        WITH_SOFT_TREES if network.featurizer.differentiable else schedule,
+        learnable,
+        _schedule(network, rows.features, len(learnable)),
         max_steps=max_steps,
         progress=progress,
         interruptible=True,
@@ -192,6 +187,16 @@ def fit_flow(
     target = replace(state.target, sharpness=variance**-0.5)
     network._fitted = replace(state, target=target, folds=all_folds, shares=shares)
     return history
+
+
+def _schedule(network: Network, features: Features, rows: int) -> Schedule:
+    if network.featurizer.differentiable:
+        return Schedule(rate=0.012, decay=0.02, length=2)
+    if not ranks.on_all_shards(bool(features.anchors.any()), any):
+        # The networks have the whole mean to learn, and not only what an anchor leaves.
+        return Schedule(rate=0.004, decay=0.1, length=2)
+    # Weight decay acts as a prior, which more rows outweigh.
+    return Schedule(rate=0.008, decay=min(700 / ranks.on_all_shards(rows, sum), 0.7), batch=1)
 
 
 def _combine(network: Network, tests: _Batch, loss: Loss) -> tuple[list[float], float]:

@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
+import torch
 
 from .features import Examples, level_offsets
 from .tree_inputs import TreeInputs
@@ -107,7 +108,7 @@ class Neighbours:
     def _advise(
         self, inputs: TreeInputs, asking: np.ndarray, paths: np.ndarray, rows: np.ndarray
     ) -> Advice:
-        places = paths.searchsorted(self._paths(inputs, asking) + 2 ** (TIE_BITS - 1)).T
+        places = _search(paths, self._paths(inputs, asking) + 2 ** (TIE_BITS - 1)).T
         size = len(rows) // TREES
         first = np.arange(TREES) * size
         starts = (places - REACH).clip(first, first + size - 2 * REACH)
@@ -118,10 +119,8 @@ class Neighbours:
 
     def _paths(self, inputs: TreeInputs, rows: np.ndarray | slice) -> np.ndarray:
         """`(trees, rows)`."""
-        cells = [
-            edges.searchsorted(inputs.numbers[rows, column]) + BINS * i
-            for i, (column, edges) in enumerate(zip(self.numeric, self.edges, strict=True))
-        ]
+        bins = _search(self.edges, inputs.numbers[rows].T[self.numeric])
+        cells = [each + BINS * i for i, each in enumerate(bins)]
         cells += list(inputs.levels.numpy()[rows].T[self.categorical] + BINS * len(self.numeric))
         paths = np.tile(np.arange(TREES) << (DEPTH + TIE_BITS), (len(cells[0]), 1))
         for each in cells:
@@ -139,6 +138,13 @@ class Neighbours:
         mean, best = weight @ y, (np.arange(len(y)), weight[:, 0].argmax(1))
         spread = weight @ np.abs(y - mean)
         return Advice(mean[:, 0], y[best], spread[:, 0], tally[best][:, None] / TREES)
+
+
+def _search(ordered: np.ndarray, values: np.ndarray) -> np.ndarray:
+    """Unlike NumPy's search, torch's takes a batch and uses every core."""
+    return torch.searchsorted(
+        *(torch.from_numpy(x).contiguous() for x in (ordered, values))
+    ).numpy()
 
 
 def _bins(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -17,18 +17,18 @@ from .progress import progress_bar
 History = dict[str, list[float]]
 
 CHECKS, PATIENCE = 16, 3  # validations in a full run, and how many in a row may fail to improve
-S0, S1, B0, B1 = 200, 4, 100, 2
 CHECK_ROWS = 4096
 MAX_STEPS = 6000
 AVERAGING = 0.03  # the newest step's share in the moving average of the weights
 
 
 class Schedule(NamedTuple):
-    """The peak learning rate, the weight decay, and a factor on the usual number of steps."""
+    """The peak learning rate, the weight decay, and how the steps and batches grow with rows."""
 
     rate: float
     decay: float
     length: float = 1
+    batch: float = 2
 
 
 @contextmanager
@@ -78,8 +78,8 @@ def train(
     """
     # Steps and batches both grow with the root of the rows, so the work grows linearly.
     root = ranks.on_all_shards(len(rows), sum) ** 0.5
-    steps = max_steps or min(int(schedule.length * (S0 + S1 * root)), MAX_STEPS)
-    batches = _batches(rows, int(min(B0 + B1 * root, 2048)) // ranks.count() + 1)
+    steps = max_steps or min(int(schedule.length * (200 + 4 * root)), MAX_STEPS)
+    batches = _batches(rows, int(min(100 + schedule.batch * root, 2048)) // ranks.count() + 1)
     objective = ranks.synchronised(_Objective(module.requires_grad_().train(), loss))
     optimizer = Soap(module.named_parameters(), schedule.decay)
     weights = [parameter.data for parameter in optimizer.parameters]
