@@ -78,42 +78,40 @@ class Anchors(nn.Module):
         advice = 0 if self.neighbours is None else 2 * self.targets + 1
         return self.targets * (1 + len(self.shares)) + advice
 
+    def fit_lead(self, examples: Examples, inputs: TreeInputs, y: np.ndarray) -> CatBoost | None:
+        """Grow the last fold's booster, which tells the other parts what columns matter."""
+        self.boosters = [None] * len(training_sets(examples.folds)[0])
+        examples.progress.reset(len(self.boosters))
+        return self._grow(examples, inputs, y, examples.folds.count - 1, torch.get_num_threads())
+
     @contextmanager
-    def boosting(
-        self, examples: Examples, inputs: TreeInputs, y: np.ndarray
-    ) -> Iterator[CatBoost | None]:
-        """Give the last fold's booster, and grow the others while the caller uses one core.
-
-        Neither CatBoost nor a small network gains much from more threads, so they share the cores.
-        """
-        folds, (trains, _) = examples.folds, training_sets(examples.folds)
-        cores, last = torch.get_num_threads(), folds.count - 1
-        settings = booster_settings(len(y), inputs.matrix(0, slice(0)).shape[1])
-        settings["thread_count"] = max(cores // len(trains), 1)
-        grown: dict[int, CatBoost | None] = {}
-
-        def grow(k: int) -> None:
-            stop = folds.tested == (k if k <= folds.count else -1)
-            own = settings | {"random_seed": examples.seed + k}
-            if k == folds.count:  # it has no rows to stop on
-                own["iterations"] = getattr(grown[last], "tree_count_", 1)
-            grown[k] = boosters.boost(inputs.matrix(k), y, examples.weight, trains[k], stop, **own)
-            examples.progress.update()
-
-        examples.progress.reset(len(trains))
-        workers = ThreadPoolExecutor(max(cores - 1, 1))
+    def boosting(self, examples: Examples, inputs: TreeInputs, y: np.ndarray) -> Iterator[None]:
+        """Grow the other boosters while the caller uses one core, all that a small net needs."""
+        cores, worker = torch.get_num_threads(), ThreadPoolExecutor(1)
+        others = [k for k in range(len(self.boosters)) if k != examples.folds.count - 1]
+        free = max(cores - 1, 1)
         try:
             torch.set_num_threads(1)
-            jobs = {k: workers.submit(grow, k) for k in range(last)}
-            grow(last)
-            jobs |= {k: workers.submit(grow, k) for k in range(folds.count, len(trains))}
-            yield grown[last]
-            for k, job in reversed(jobs.items()):
-                grow(k) if job.cancel() else job.result()
+            grown = worker.map(lambda k: self._grow(examples, inputs, y, k, free), others)
+            yield
+            free = cores
+            list(grown)
         finally:
             torch.set_num_threads(cores)
-            workers.shutdown(cancel_futures=True)
-        self.boosters = [grown[k] for k in range(len(trains))]
+            worker.shutdown(cancel_futures=True)
+
+    def _grow(
+        self, examples: Examples, inputs: TreeInputs, y: np.ndarray, k: int, threads: int
+    ) -> CatBoost | None:
+        folds, x = examples.folds, inputs.matrix(k)
+        train, stop = training_sets(folds)[0][k], folds.tested == (k if k <= folds.count else -1)
+        settings = booster_settings(*x.shape)
+        settings |= {"random_seed": examples.seed + k, "thread_count": threads}
+        if k == folds.count:  # it has no rows to stop on
+            settings["iterations"] = getattr(self.boosters[k - 1], "tree_count_", 1)
+        self.boosters[k] = boosters.boost(x, y, examples.weight, train, stop, **settings)
+        examples.progress.update()
+        return self.boosters[k]
 
     def fit_smoother(
         self, examples: Examples, y: np.ndarray, features: Features, levels: int

@@ -2,6 +2,7 @@
 
 import json
 import tempfile
+import threading
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +13,9 @@ from catboost import CatBoost, Pool
 
 from .parsing import distinct, level_name, to_numbers
 from .schema import Table
+
+# Two CatBoost fits at once in one process now and then end in a segmentation fault.
+_TRAINING = threading.Lock()
 
 
 def boost(
@@ -38,7 +42,8 @@ def boost(
 
     model = CatBoost(settings | {"allow_writing_files": False, "logging_level": "Silent"})
     held_out = rows(stop) if stop is not None and stop.any() else None
-    model.fit(rows(train), eval_set=held_out)
+    with _TRAINING:
+        model.fit(rows(train), eval_set=held_out)
     # CatBoost parses its training notes on every call, at 20 times the cost of predicting a row.
     notes = model.get_metadata()
     for key in list(notes):
@@ -67,10 +72,9 @@ def leaves(model: CatBoost, rows: Pool) -> np.ndarray:
 
 def importances(model: CatBoost) -> np.ndarray:
     """Each column's share in the model's predictions."""
-    return (
-        np.nan_to_num(model.get_feature_importance(type="PredictionValuesChange", thread_count=1))
-        / 100
-    )
+    with _TRAINING:
+        percent = model.get_feature_importance(type="PredictionValuesChange", thread_count=1)
+    return np.nan_to_num(percent) / 100
 
 
 def check_fitted(model: Any) -> None:

@@ -1,6 +1,5 @@
 """The default featurizer: frozen CatBoost trees."""
 
-from contextlib import nullcontext
 from dataclasses import asdict, replace
 from typing import Any
 
@@ -79,35 +78,37 @@ class CatBoostFeaturizer(Featurizer):
         honest = inputs.matrix(folds.tested)
         y = impute_censored(honest, examples)
         self.anchors, levels = Anchors(targets), self.effects.shape[1]
-        with self.anchors.boosting(examples, inputs, y) if self.anchored else nullcontext() as lead:
-            if not self.wraps and self.trees:
-                self.forest = boosters.boost(
-                    honest,
-                    y,
-                    examples.weight,
-                    train=trains[folds.count - 1],
-                    stop=folds.tested == folds.count - 1,
-                    loss_function="RMSEWithUncertainty" if targets == 1 else "MultiRMSE",
-                    iterations=self.trees,
-                    depth=self.depth or 4 + (len(y) > 5_000),
-                    learning_rate=0.2 if self.anchored else 0.1,
-                    border_count=64,
-                    random_seed=examples.seed,
-                )
-            importance = inputs.importances(lead)
-            if lead is None:
-                self._choose_columns(None)
-            else:
-                self._choose_columns(np.maximum(importance, inputs.importances(self.forest)))
-            features = self._plain_features(table, inputs)
-            if self.anchored and self.smooth:
-                self.anchors.fit_smoother(examples, y, features, levels)
-            if self.neighbours:
-                self.anchors.fit_neighbours(examples, inputs, y, importance)
+        if not self.wraps and self.trees:
+            self.forest = boosters.boost(
+                honest,
+                y,
+                examples.weight,
+                train=trains[folds.count - 1],
+                stop=folds.tested == folds.count - 1,
+                loss_function="RMSEWithUncertainty" if targets == 1 else "MultiRMSE",
+                iterations=self.trees,
+                depth=self.depth or 4 + (len(y) > 5_000),
+                learning_rate=0.2 if self.anchored else 0.1,
+                border_count=64,
+                random_seed=examples.seed,
+            )
+        self._choose_columns(None)
         if self.anchored:
-            self.anchors.blend(examples, inputs, y, features)
+            self._fit_anchors(examples, inputs, y)
         self._index_leaves()
         return Sizes(len(self.shown), levels, int(self.leaf_offsets[-1]), self.anchors.width)
+
+    def _fit_anchors(self, examples: Examples, inputs: TreeInputs, y: np.ndarray) -> None:
+        importance = inputs.importances(lead := self.anchors.fit_lead(examples, inputs, y))
+        if lead is not None:
+            self._choose_columns(np.maximum(importance, inputs.importances(self.forest)))
+        features = self._plain_features(examples.table, inputs)
+        with self.anchors.boosting(examples, inputs, y):
+            if self.smooth:
+                self.anchors.fit_smoother(examples, y, features, self.effects.shape[1])
+            if self.neighbours:
+                self.anchors.fit_neighbours(examples, inputs, y, importance)
+        self.anchors.blend(examples, inputs, y, features)
 
     def forward(self, table: Table, fold: np.ndarray | None = None) -> Features:
         inputs = TreeInputs(table, self.scaler, self.effects)
