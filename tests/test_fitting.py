@@ -213,7 +213,7 @@ def test_ctrl_c_leaves_the_best_weights_so_far():
 
     with pytest.warns(UserWarning, match="interrupted"):
         model = quick(context_net=Interrupted, max_steps=500).fit(X, Y)
-    assert model.history["step"][-1] == 40
+    assert model.history["step"][-1] == 31  # the last check before the 45th step
     assert nll(model, X_NEW, Y_NEW) < 1.3
 
 

@@ -20,6 +20,9 @@ from .smoother import Smoother
 from .tree_inputs import TreeInputs, expand
 
 MAX_TREES = 700
+# Neighbours stay if their share in the blend is this many standard errors above zero, or if this
+# share of rows has exactly the nearest row's value of a continuous target.
+SIGNIFICANT, MIN_REPEATS = 1.65, 0.05
 
 
 def training_sets(folds: Folds) -> tuple[np.ndarray, list[int]]:
@@ -133,14 +136,27 @@ class Anchors(nn.Module):
     def blend(
         self, examples: Examples, inputs: TreeInputs, y: np.ndarray, features: Features
     ) -> None:
-        """Weigh the opinions by their held-out errors."""
-        rough, gaps, _ = self._opinions(features, inputs, examples.folds.tested)
+        """Weigh the opinions by their held-out errors, and drop neighbours that tell nothing."""
+        rough, gaps, advice = self._opinions(features, inputs, examples.folds.tested)
         errors, gaps, root = y - rough[:, 0], gaps[:, :, 0], np.sqrt(examples.weight)[:, None]
-        if len(gaps):
-            each_target = zip((gaps * root).T, (errors * root).T, strict=True)
-            self.shares = np.stack([nnls(*each)[0] for each in each_target], 1).clip(0, 1)
-        left = errors - (self.shares[:, None] * gaps).sum(0)
-        self.scales = 1.5 * np.abs([*gaps, left]).mean(1) + 1e-9
+
+        def weigh(gaps: np.ndarray) -> np.ndarray:
+            if len(gaps):
+                each_target = zip((gaps * root).T, (errors * root).T, strict=True)
+                self.shares = np.stack([nnls(*each)[0] for each in each_target], 1).clip(0, 1)
+            self.shares = self.shares[: len(gaps)]
+            left = errors - (self.shares[:, None] * gaps).sum(0)
+            self.scales = 1.5 * np.abs([*gaps, left]).mean(1) + 1e-9
+            return left
+
+        left = weigh(gaps)
+        if advice is not None:
+            pull = gaps[-1] * examples.weight[:, None]
+            doubt = np.linalg.norm(pull * left, axis=0) / ((pull * gaps[-1]).sum(0) + 1e-30)
+            repeats = 0 if examples.has_atoms else (advice.nearest == y.astype(np.float32)).mean()
+            if (self.shares[-1] <= SIGNIFICANT * doubt).all() and repeats < MIN_REPEATS:
+                self.neighbours = None
+                weigh(gaps[:-1])
 
     def forward(
         self, features: Features, inputs: TreeInputs, sets: list[int] | np.ndarray

@@ -88,6 +88,7 @@ class Examples:
     Attributes:
         y: `(rows, targets)` finite values in latent units, near zero and of about unit scale.
         low, high: Bounds on y, which differ, and may be infinite, where a row is censored.
+        has_atoms: Whether some values of y are known to recur, as counts and zeros do.
     """
 
     table: Table
@@ -100,6 +101,7 @@ class Examples:
     seed: int
     device: torch.device
     progress: tqdm
+    has_atoms: bool = False
 
 
 class Featurizer(nn.Module, ABC):

@@ -63,7 +63,10 @@ def fit_featurizer(
         table, fitted = schema.encode(sample.frame), copy.deepcopy(featurizer)
         weight = sample.weight / sample.weight.mean()
         with progress_bar(progress, desc="Trees", total=0) as bar:
-            examples = Examples(table, y, low, high, weight, split, members, seed, device, bar)
+            atoms = target.support.has_atoms or bool(target.knots)
+            examples = Examples(
+                table, y, low, high, weight, split, members, seed, device, bar, atoms
+            )
             sizes = fitted.fit(examples)
         tested = np.flatnonzero(split.tested >= 0)
         tested = np.random.default_rng(seed).permutation(tested)[:CHECK_ROWS]
@@ -182,10 +185,11 @@ def fit_flow(
         interruptible=True,
     )
     shares, variance = _combine(network, tests, loss)
-    if 1 not in shares:
-        variance *= _averaging_gain(network, data, folds, loss)
-    target = replace(state.target, sharpness=variance**-0.5)
-    network._fitted = replace(state, target=target, folds=all_folds, shares=shares)
+    gain = 1 if 1 in shares else _averaging_gain(network, data, folds, loss)
+    target = replace(state.target, sharpness=(variance * gain) ** -0.5)
+    network._fitted = replace(
+        state, target=target, folds=all_folds, shares=shares, member_sharpness=variance**-0.5
+    )
     return history
 
 

@@ -207,14 +207,13 @@ class TreeFlow(Network):
     def set_extra_state(self, state: dict[str, Any]) -> None:
         # This runs before the children are loaded, so an unfitted model can build them here.
         support = Support(**state["target"]["support"])
-        fitted = Fitted(
-            Schema([Field(**each) for each in state["schema"]["fields"]]),
-            Target(**state["target"] | {"support": support}),
-            Sizes(**state["sizes"]),
-            *(state[name] for name in ("context_loc", "context_scale", "folds", "shares")),
-        )
-        self.history, self._support = state["history"], support
-        self._assemble(self, copy.deepcopy(self._parts.featurizer), fitted)
+        fields: dict[str, Any] = state | {
+            "schema": Schema([Field(**each) for each in state["schema"]["fields"]]),
+            "target": Target(**state["target"] | {"support": support}),
+            "sizes": Sizes(**state["sizes"]),
+        }
+        self.history, self._support = fields.pop("history"), support
+        self._assemble(self, copy.deepcopy(self._parts.featurizer), Fitted(**fields))
 
     def load_state_dict(
         self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False

@@ -81,11 +81,9 @@ class Neighbours:
                 side = (ranks[column] * 2 ** (halving + 1)).astype(np.int64) % 2
                 turns[cells[column], tree] |= side << (TIE_BITS + DEPTH - 1 - depth)
         edges = np.array([edges for edges, _ in binned], np.float32).reshape(-1, BINS - 1)
-        leaves, facts = (
-            np.zeros(0, np.int64),
-            (y.astype(np.float32), np.float32(examples.weight + 1e-30)),
-        )
-        forest = cls(numeric, categorical, edges, turns, leaves, leaves, *facts, known)
+        y, weight = y.astype(np.float32), examples.weight.astype(np.float32).clip(1e-30)
+        no_leaves = np.zeros(0, np.int64)
+        forest = cls(numeric, categorical, edges, turns, no_leaves, no_leaves, y, weight, known)
         # Equal rows lie in a different order in each tree, so that many of them get a vote.
         paths = forest._paths(inputs, slice(None))
         paths += random.integers(2**TIE_BITS, size=paths.shape)

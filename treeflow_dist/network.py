@@ -32,6 +32,7 @@ class Fitted:
         context_loc, context_scale: Standardise the covariates.
         folds: The fold that tests each fitted row, under the fingerprint of their table.
         shares: Each member's weight in a prediction.
+        member_sharpness: Calibrates a lone member, as `target.sharpness` does their average.
     """
 
     schema: Schema
@@ -41,6 +42,7 @@ class Fitted:
     context_scale: list[float]
     folds: dict[str, Tensor] = field(default_factory=dict)
     shares: list[float] = field(default_factory=list)
+    member_sharpness: float = 1.0
 
 
 class Network(nn.Module):
@@ -180,7 +182,7 @@ class Network(nn.Module):
                     for i in range(0, length, step)
                 ]
         whole = type(pieces[0]).concatenate(pieces)
-        return whole if shares.dim() == 1 else whole.sharpened(1.0)
+        return whole if shares.dim() == 1 else whole.sharpened(self._state.member_sharpness)
 
     def _distribution(self, features: Features, shares: Tensor | None) -> TreeFlowDistribution:
         """With no `shares`, the members stay apart as the first batch dimension."""

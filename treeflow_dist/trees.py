@@ -29,8 +29,8 @@ class CatBoostFeaturizer(Featurizer):
         depth: Their depth; by default 4 or 5, by the number of rows.
         anchors: Whether to train the anchors.
         smooth: Whether to blend each fold's trees with a small network, as far as that helps.
-        neighbours: Whether to consult the nearest fitted rows too. The model then holds their
-            targets, though not their features.
+        neighbours: Whether to consult the nearest fitted rows too, if that helps. The model then
+            holds their targets, though not their features.
     """
 
     scaler: ColumnScaler

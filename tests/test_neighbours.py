@@ -1,0 +1,90 @@
+"""The forest of neighbours: whom it finds, whom it must not, and when a model keeps it."""
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+from problems import covered, nll, quick, sloped
+from scipy.spatial import KDTree
+
+from treeflow_dist import CatBoostFeaturizer, TreeFlow
+from treeflow_dist.frames import read_frame
+from treeflow_dist.tree_inputs import TreeInputs
+
+
+def repeated(rows, seed, items=300):
+    """Rows of a few hundred items, whose targets have nothing to do with their features."""
+    catalogue = np.random.default_rng(0).normal(size=(items, 7))
+    random = np.random.default_rng(seed)
+    item = random.integers(items, size=rows)
+    return catalogue[item, :6], random.normal(catalogue[item, 6], 0.1), item
+
+
+def advice(model, X, fold=None):
+    trees = model.featurizer
+    inputs = TreeInputs(model._state.schema.encode(read_frame(X)), trees.scaler, trees.effects)
+    return trees.anchors.neighbours.advise(inputs, fold)
+
+
+@pytest.fixture
+def always_kept(monkeypatch):
+    monkeypatch.setattr("treeflow_dist.anchors.MIN_REPEATS", 0)
+
+
+@pytest.fixture(scope="module")
+def remembering():
+    return quick(max_steps=150).fit(*repeated(900, 1)[:2])
+
+
+def test_repeated_rows_are_remembered(remembering):
+    X, y, _ = repeated(2000, 2)
+    forgetful = CatBoostFeaturizer(trees=8, smooth=False, neighbours=False)
+    without = quick(featurizer=forgetful, max_steps=150).fit(*repeated(900, 1)[:2])
+    assert nll(remembering, X, y) < nll(without, X, y) - 0.2
+    assert 0.85 < covered(remembering(X), y) < 0.97
+
+
+def test_neighbours_are_saved_and_ignore_the_batch(remembering, tmp_path):
+    X, y, _ = repeated(1500, 2)
+    X[::7, 1], X[::11, 2] = np.nan, np.inf
+    remembering.save(tmp_path / "model")
+    whole = remembering(X).log_prob(y)
+    assert whole.isfinite().all()
+    assert torch.equal(TreeFlow.load(tmp_path / "model")(X).log_prob(y), whole)
+    torch.testing.assert_close(remembering(X[-1:]).log_prob(y[-1:]), whole[-1:], atol=1e-3, rtol=0)
+    assert remembering(X[:0]).mean.shape == (0,)
+
+
+def test_a_model_keeps_no_targets_that_it_has_no_use_for():
+    X, y, _ = sloped(600)
+    assert TreeFlow(max_steps=1).fit(X, y).featurizer.anchors.neighbours is None
+
+
+def test_the_nearest_row_is_about_as_near_as_an_exact_search_finds(always_kept):
+    X, new = np.random.default_rng(0).random((2, 2000, 3))
+    model = quick(max_steps=1).fit(X, X.sum(1))
+    targets = model.featurizer.anchors.neighbours.y[:, 0]
+    found = KDTree(targets[:, None]).query(advice(model, new).nearest)[1]
+    assert np.linalg.norm(X[found] - new, axis=1).mean() < 1.3 * KDTree(X).query(new)[0].mean()
+
+
+def test_a_fitted_row_never_consults_itself_or_its_group(always_kept):
+    X, y, item = repeated(900, 1)
+    model = quick(max_steps=1).fit(X, y, groups=item)
+    (fold,) = model._state.folds.values()
+    targets = model.featurizer.anchors.neighbours.y[:, 0]
+
+    def found(fold):
+        return item[KDTree(targets[:, None]).query(advice(model, X, fold).nearest)[1]]
+
+    assert (found(None) == item).mean() > 0.95
+    assert not (found(fold.numpy()) == item).any()
+
+
+def test_weights_decide_among_equal_rows_of_categories(always_kept):
+    level = np.tile(np.arange(20), 30)
+    X, misleading = pd.DataFrame({"level": [f"level {i}" for i in level]}), np.arange(600) >= 300
+    y = np.where(misleading, -level, level) + np.random.default_rng(0).normal(0, 0.01, 600)
+    model = quick(max_steps=1).fit(X, y, sample_weight=np.where(misleading, 1e-6, 1))
+    trusted = model.featurizer.anchors.neighbours.y[:20]
+    np.testing.assert_allclose(advice(model, X[:20]).mean, trusted, atol=0.02)
