@@ -31,7 +31,7 @@ class Advice(NamedTuple):
 
 @dataclass(frozen=True)
 class Neighbours:
-    """A forest over binned numbers and category levels. It keeps no row's features.
+    """A forest over binned numbers and category levels.
 
     Attributes:
         numeric, categorical: The positions of the columns that it splits.
@@ -158,7 +158,7 @@ def _bins(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 
 
 def _pruned(paths: np.ndarray) -> np.ndarray:
-    """Sorted paths, each ending where it parts from all others, so that none spells out its row."""
+    """Sorted paths, each ending where it parts from all others, to tell less about its row."""
     parting = np.frexp(paths[1:] ^ paths[:-1])[1] - 1  # the highest bit that differs
     unused = np.minimum(np.append(parting, 64), np.append(64, parting)).clip(1).astype(np.int64)
     pruned = (paths >> unused << unused) + (1 << (unused - 1))

@@ -30,7 +30,7 @@ class CatBoostFeaturizer(Featurizer):
         anchors: Whether to train the anchors.
         smooth: Whether to blend each fold's trees with a small network, as far as that helps.
         neighbours: Whether to consult the nearest fitted rows too, if that helps. The model then
-            holds their targets, though not their features.
+            holds their targets, and ranges of their features.
     """
 
     scaler: ColumnScaler
