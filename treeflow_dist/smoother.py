@@ -44,7 +44,9 @@ class Smoother(nn.Module):
             errors = (self(features[rows]) - target[rows]).square()
             return ((errors * shares[..., None]).sum((0, 1)) + 1e-8).log().mean() / 2
 
-        schedule = Schedule(rate=0.02, decay=min(500 / len(y), 0.1))
+        # The usual steps are too few for a small table with little noise.
+        length = float(np.clip(2000 / len(y), 1, 2))
+        schedule = Schedule(rate=0.02, decay=min(500 / len(y), 0.1) / length**2, length=length)
         train_on_folds(self, log_error, trains, tests, schedule)
         self.freeze()
 
