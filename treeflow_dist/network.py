@@ -167,22 +167,22 @@ class Network(nn.Module):
             chunks = self._feature_chunks(frame)
         else:
             chunks = [self._featurize(frame)]
-        pieces = []
-        for features in chunks:
-            features = self._with_context(features, context)
-            weights = shares.view(*shares.shape, *[1] * len(features.shape))
-            features = features[None] if shares.dim() > 1 else features
-            length = features.shape[-1] if features.shape else 0
-            step = NETWORK_ROWS * (1 if self._like.is_cpu else 32)
-            if length <= step:
-                pieces.append(self._distribution(features, weights))
-            else:
-                pieces += [
-                    self._distribution(features[..., i : i + step], weights)
-                    for i in range(0, length, step)
-                ]
-        whole = type(pieces[0]).concatenate(pieces)
+        parts = [self._in_pieces(self._with_context(each, context), shares) for each in chunks]
+        whole = type(parts[0]).concatenate(parts)
         return whole if shares.dim() == 1 else whole.sharpened(self._state.member_sharpness)
+
+    def _in_pieces(self, features: Features, shares: Tensor) -> TreeFlowDistribution:
+        """Join the pieces at once: kept for long, they would pin the freed memory between them."""
+        weights = shares.view(*shares.shape, *[1] * len(features.shape))
+        features = features[None] if shares.dim() > 1 else features
+        length = features.shape[-1] if features.shape else 0
+        step = NETWORK_ROWS * (1 if self._like.is_cpu else 32)
+        if length <= step:
+            return self._distribution(features, weights)
+        pieces = [
+            self._distribution(features[..., i : i + step], weights) for i in range(0, length, step)
+        ]
+        return type(pieces[0]).concatenate(pieces)
 
     def _distribution(self, features: Features, shares: Tensor | None) -> TreeFlowDistribution:
         """With no `shares`, the members stay apart as the first batch dimension."""
