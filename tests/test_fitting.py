@@ -14,6 +14,9 @@ from torch.distributions import constraints
 from torch.testing import assert_close
 
 from treeflow_dist import CatBoostFeaturizer, ContextNet, ExactFlow, TreeFlow
+from treeflow_dist.folds import copies
+from treeflow_dist.observations import Observations
+from treeflow_dist.target import Support
 
 X, Y, _ = sloped(200)
 X_NEW, Y_NEW, TRUTH = sloped(3000, seed=1)
@@ -92,6 +95,21 @@ def test_intervals_cover_unseen_groups():
     model = TreeFlow().fit(table, y, groups=table.clinic)
     table, y = clinics(600, 1)
     assert 0.86 <= covered(model(table), y) <= 0.94
+
+
+@pytest.mark.parametrize(
+    "rows", [np.tile(np.arange(600), 2), np.random.default_rng(0).integers(600, size=600)]
+)
+def test_copied_rows_do_not_narrow_the_intervals(rows):
+    (X, y, _), (X_new, y_new, _) = sloped(600), sloped(2000, seed=1)
+    assert 0.86 <= covered(TreeFlow().fit(X[rows], y[rows])(X_new), y_new) <= 0.95
+
+
+def test_rows_that_are_equal_by_chance_or_by_design_are_not_held_out_together():
+    random = np.random.default_rng(0)
+    level = random.integers(60, size=600)
+    for x, y in [(level, random.poisson(3, 600)), (level % 30, level % 30)]:
+        assert copies(Observations.read(Support(), x, y)) is None
 
 
 def test_time_series_folds_follow_a_level_shift():

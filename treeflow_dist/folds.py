@@ -4,13 +4,16 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import pandas as pd
 from sklearn.model_selection import GroupKFold, KFold, check_cv
 
 from .frames import as_array
+from .observations import Observations
 from .parsing import distinct, level_name
 
 FOLDS, MAX_FOLDS = 5, 20
 PROBE_SHARE, MAX_PROBES = 0.1, 2000
+MIN_COPIES = 0.25  # the share of rows that repeat an earlier one
 
 
 @dataclass(frozen=True)
@@ -44,6 +47,26 @@ class Folds:
         """`(rows, folds)`: whether each fold's member must not learn from the row."""
         own, fold = self.tested[:, None], np.arange(self.count)
         return (own < 0) | (own == fold) | (self.probe[:, None] & ((own + 1) % self.count == fold))
+
+
+def copies(data: Observations) -> np.ndarray | None:
+    """Labels that keep equal rows together, if the table seems oversampled or joined to itself.
+
+    Each row's twin in another fold would make new rows look easier than they are. Fewer copies are
+    taken as typical of the rows to come, as are those of a table with few possible rows.
+    """
+    labels, most = np.zeros(len(data), int), (1 - MIN_COPIES) * len(data)
+    counts = []
+    for columns in (data.frame.columns.items(), (("y", each) for each in data.low.T)):
+        for name, values in columns:
+            positions, uniques = distinct(name, values)
+            labels = pd.factorize(labels * len(uniques) + positions)[0]
+            if labels.max() >= most:
+                return None
+        counts.append(labels.max() + 1)
+    # Where equal features come with differing targets, the copies are chance.
+    features, rows = counts
+    return labels if features > 0.9 * rows and rows >= max(len(data) / 10, MAX_FOLDS) else None
 
 
 def make_folds(y: np.ndarray, groups: Any, cv: Any, seed: int, probes: bool = True) -> Folds:

@@ -15,7 +15,7 @@ from .context import ContextNet, ShallowContextNet
 from .features import Featurizer, Sizes
 from .fitting import Loss, check_enough, fit_featurizer, fit_flow
 from .flows import ExactFlow
-from .folds import make_folds
+from .folds import copies, make_folds
 from .network import Fitted, Network
 from .observations import Observations
 from .parts import Factory, Parts
@@ -141,6 +141,8 @@ class TreeFlow(Network):
         if held_out is not None and not len(held_out):
             raise ValueError("validation has no rows.")
         check_enough(data.weight)
+        if groups is None and (cv is None or isinstance(cv, int)):
+            groups = copies(data)
         folds = make_folds(data.low, groups, cv, self.seed)
         members = folds.count if self._parts.has_members else 1
 
