@@ -35,15 +35,11 @@ def training_sets(folds: Folds) -> tuple[np.ndarray, list[int]]:
     return np.vstack([folds.trains.T, everything, folds.tested >= 0]), [folds.count]
 
 
-def tree_depth(rows: int) -> int:
-    return 6 + (rows > 5_000) + (rows > 12_000) + (rows > 40_000)
-
-
 def booster_settings(rows: int, columns: int) -> dict[str, Any]:
     rate = float(np.clip(0.06 * (rows / 500) ** 0.3, 0.06, 0.25))
     return {
         "iterations": min(int(95 / rate), MAX_TREES),
-        "depth": tree_depth(rows),
+        "depth": 6 + (rows > 5_000) + (rows > 12_000) + (rows > 40_000),
         "learning_rate": rate,
         # A split costs columns times borders. A few columns need fine borders, and many do not.
         "border_count": int(np.clip(800 / columns, 32, 254)),
@@ -54,6 +50,18 @@ def booster_settings(rows: int, columns: int) -> dict[str, Any]:
         "bootstrap_type": "No",
         "early_stopping_rounds": round(2 / rate) + 5,
     }
+
+
+def _best_shares(
+    gaps: np.ndarray, errors: np.ndarray, weight: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """The `(opinions, targets)` shares of the gaps that best explain the errors, and the rest."""
+    if not len(gaps):
+        return np.zeros((0, errors.shape[1])), errors
+    root = np.sqrt(weight)[:, None]
+    each_target = zip((gaps * root).T, (errors * root).T, strict=True)
+    shares = np.stack([nnls(*each)[0] for each in each_target], 1).clip(0, 1)
+    return shares, errors - (shares[:, None] * gaps).sum(0)
 
 
 class Anchors(nn.Module):
@@ -138,25 +146,16 @@ class Anchors(nn.Module):
     ) -> None:
         """Weigh the opinions by their held-out errors, and drop neighbours that tell nothing."""
         rough, gaps, advice = self._opinions(features, inputs, examples.folds.tested)
-        errors, gaps, root = y - rough[:, 0], gaps[:, :, 0], np.sqrt(examples.weight)[:, None]
-
-        def weigh(gaps: np.ndarray) -> np.ndarray:
-            if len(gaps):
-                each_target = zip((gaps * root).T, (errors * root).T, strict=True)
-                self.shares = np.stack([nnls(*each)[0] for each in each_target], 1).clip(0, 1)
-            self.shares = self.shares[: len(gaps)]
-            left = errors - (self.shares[:, None] * gaps).sum(0)
-            self.scales = 1.5 * np.abs([*gaps, left]).mean(1) + 1e-9
-            return left
-
-        left = weigh(gaps)
+        errors, gaps = y - rough[:, 0], gaps[:, :, 0]
+        shares, left = _best_shares(gaps, errors, examples.weight)
         if advice is not None:
             pull = gaps[-1] * examples.weight[:, None]
             doubt = np.linalg.norm(pull * left, axis=0) / ((pull * gaps[-1]).sum(0) + 1e-30)
             repeats = 0 if examples.has_atoms else (advice.nearest == y.astype(np.float32)).mean()
-            if (self.shares[-1] <= SIGNIFICANT * doubt).all() and repeats < MIN_REPEATS:
-                self.neighbours = None
-                weigh(gaps[:-1])
+            if (shares[-1] <= SIGNIFICANT * doubt).all() and repeats < MIN_REPEATS:
+                self.neighbours, gaps = None, gaps[:-1]
+                shares, left = _best_shares(gaps, errors, examples.weight)
+        self.shares, self.scales = shares, 1.5 * np.abs([*gaps, left]).mean(1) + 1e-9
 
     def forward(
         self, features: Features, inputs: TreeInputs, sets: list[int] | np.ndarray

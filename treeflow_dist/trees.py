@@ -77,7 +77,7 @@ class CatBoostFeaturizer(Featurizer):
         # Were a row's own y in its levels' means, the leaves would hand it to the flow.
         honest = inputs.matrix(folds.tested)
         y = impute_censored(honest, examples)
-        self.anchors, levels = Anchors(targets), self.effects.shape[1]
+        self.anchors = Anchors(targets)
         if not self.wraps and self.trees:
             self.forest = boosters.boost(
                 honest,
@@ -92,16 +92,18 @@ class CatBoostFeaturizer(Featurizer):
                 border_count=64,
                 random_seed=examples.seed,
             )
-        self._choose_columns(None)
+        self._index_leaves()
         if self.anchored:
             self._fit_anchors(examples, inputs, y)
-        self._index_leaves()
-        return Sizes(len(self.shown), levels, int(self.leaf_offsets[-1]), self.anchors.width)
+        else:
+            self._choose_columns(None)
+        levels, leaves = self.effects.shape[1], int(self.leaf_offsets[-1])
+        return Sizes(len(self.shown), levels, leaves, self.anchors.width)
 
     def _fit_anchors(self, examples: Examples, inputs: TreeInputs, y: np.ndarray) -> None:
-        importance = inputs.importances(lead := self.anchors.fit_lead(examples, inputs, y))
-        if lead is not None:
-            self._choose_columns(np.maximum(importance, inputs.importances(self.forest)))
+        lead = self.anchors.fit_lead(examples, inputs, y)
+        importance, for_spread = inputs.importances(lead), inputs.importances(self.forest)
+        self._choose_columns(None if lead is None else np.maximum(importance, for_spread))
         features = self._plain_features(examples.table, inputs)
         with self.anchors.boosting(examples, inputs, y):
             if self.smooth:
