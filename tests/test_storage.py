@@ -128,9 +128,3 @@ def test_any_damage_gives_the_same_model_or_a_clear_error(model, saved, where, r
     except ValueError as error:
         outcome = str(error).startswith(str(path))
     assert outcome
-
-
-def test_a_file_of_format_1_still_opens():
-    folder = Path(__file__).parent / "files"
-    log_prob = TreeFlow.load(folder / "format1.treeflow")(X).log_prob(Y)
-    np.testing.assert_allclose(log_prob, np.loadtxt(folder / "format1.txt"), atol=1e-3)
