@@ -14,9 +14,11 @@ from plotnine.data import diamonds
 from torch import nn
 
 from benchmarks.publish import publish
-from treeflow_dist import ExactFlow, NeuroTree, TreeFlow, boosters, normal, scoring
-from treeflow_dist.frames import read_frame
-from treeflow_dist.tree_inputs import TreeInputs
+from treeflow_dist import ExactFlow, NeuroTree, TreeFlow, scoring
+from treeflow_dist.data.frames import read_frame
+from treeflow_dist.experts import boosters
+from treeflow_dist.experts.tree_inputs import TreeInputs
+from treeflow_dist.numerics import normal
 
 
 def seconds(job):

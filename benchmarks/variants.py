@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from treeflow_dist import CatBoostFeaturizer, ContextNet, ExactFlow, NeuroTreeFeaturizer, TreeFlow
-from treeflow_dist.layers import MemberBag
+from treeflow_dist.nn.layers import MemberBag
 
 
 def variant(build, patches=None):
@@ -67,14 +67,14 @@ ABLATIONS = {
     "no_smoother": treeflow(featurizer=CatBoostFeaturizer(smooth=False)),
     "no_neighbours": treeflow(featurizer=CatBoostFeaturizer(neighbours=False)),
     "no_leaves": treeflow(featurizer=CatBoostFeaturizer(trees=0)),
-    "no_sine_features": treeflow(("treeflow_dist.context.MAX_WAVES", 0)),
+    "no_sine_features": treeflow(("treeflow_dist.features.context.MAX_WAVES", 0)),
     "one_member": treeflow(flow=lambda targets, context: ExactFlow(targets, context)),
     "unaligned_members": treeflow(
-        ("treeflow_dist.fitting.ALIGNMENT", 0), context_net=partial(ContextNet, twins=False)
+        ("treeflow_dist.model.fitting.ALIGNMENT", 0), context_net=partial(ContextNet, twins=False)
     ),
     "one_stage": treeflow(flow=partial(ExactFlow, stages=1)),
-    "no_sharpening": treeflow(("treeflow_dist.fitting._best_variance", lambda *_: 1.0)),
-    "adam": treeflow(("treeflow_dist.optimizer.MAX_ROTATED", 0)),
+    "no_sharpening": treeflow(("treeflow_dist.model.fitting._best_variance", lambda *_: 1.0)),
+    "adam": treeflow(("treeflow_dist.nn.soap.MAX_ROTATED", 0)),
 }
 VARIANTS = ABLATIONS | {
     "treeflow": treeflow(),

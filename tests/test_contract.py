@@ -289,6 +289,6 @@ def test_moments_stay_put_when_the_range_doubles(kind, monkeypatch):
     d = model(rows)
     before = d.mean, d.stddev
     monkeypatch.setattr(
-        "treeflow_dist.quadrature.EDGE_SCORES", torch.linspace(-16, 16, 129).double()
+        "treeflow_dist.numerics.quadrature.EDGE_SCORES", torch.linspace(-16, 16, 129).double()
     )
     assert_close((d.mean, d.stddev), before, rtol=2e-3, atol=1e-3)

@@ -19,8 +19,8 @@ PAGES = [
 @pytest.fixture(autouse=True)
 def shortened(monkeypatch, tmp_path):
     monkeypatch.setenv("QUICK", "1")
-    monkeypatch.setattr("treeflow_dist.training.MAX_STEPS", 10)
-    monkeypatch.setattr("treeflow_dist.anchors.MAX_TREES", 20)
+    monkeypatch.setattr("treeflow_dist.nn.training.MAX_STEPS", 10)
+    monkeypatch.setattr("treeflow_dist.experts.anchors.MAX_TREES", 20)
     monkeypatch.setattr(plt, "show", lambda: plt.gcf().canvas.draw())
     monkeypatch.chdir(tmp_path)
     yield

@@ -14,9 +14,9 @@ from torch.distributions import constraints
 from torch.testing import assert_close
 
 from treeflow_dist import CatBoostFeaturizer, ContextNet, ExactFlow, TreeFlow
-from treeflow_dist.folds import copies
-from treeflow_dist.observations import Observations
-from treeflow_dist.target import Support
+from treeflow_dist.data.folds import copies
+from treeflow_dist.data.observations import Observations
+from treeflow_dist.data.target import Support
 
 X, Y, _ = sloped(200)
 X_NEW, Y_NEW, TRUTH = sloped(3000, seed=1)
@@ -249,7 +249,7 @@ def test_a_diverged_solver_gives_up(monkeypatch):
     model, rows = fitted("cnf")
     model = copy.deepcopy(model)
     next(model.flow.parameters()).fill_(torch.nan)
-    monkeypatch.setattr("treeflow_dist.zuko_flows.MAX_EVALUATIONS", 200)
+    monkeypatch.setattr("treeflow_dist.flows.zuko_adapter.MAX_EVALUATIONS", 200)
     with pytest.raises(FloatingPointError, match="gave up"):
         model(rows).log_prob(0.0)
 
@@ -276,22 +276,22 @@ def test_chunks_do_not_change_results(monkeypatch):
 
     whole = results()
     for name, size in (
-        ("network.TABLE_CELLS", 32 * 70),
-        ("network.NETWORK_ROWS", 30),
-        ("base.CHUNK", 500),
+        ("model.network.TABLE_CELLS", 32 * 70),
+        ("model.network.NETWORK_ROWS", 30),
+        ("distributions.base.CHUNK", 500),
     ):
         monkeypatch.setattr(f"treeflow_dist.{name}", size)
     assert_close(results(), whole, atol=1e-4, rtol=1e-4, equal_nan=True)
 
 
 def test_the_flow_learns_from_rows_beyond_the_trees_sample(monkeypatch):
-    monkeypatch.setattr("treeflow_dist.fitting.MAX_TREE_ROWS", 100)
+    monkeypatch.setattr("treeflow_dist.model.fitting.MAX_TREE_ROWS", 100)
     model = quick(max_steps=300).fit(*sloped(3000, seed=2)[:2])
     assert nll(model, X_NEW, Y_NEW) < -TRUTH.logpdf(Y_NEW).mean() + 0.1
 
 
 def test_members_that_cannot_be_averaged_leave_one_to_serve(monkeypatch):
-    monkeypatch.setattr("treeflow_dist.fitting.ALIGNMENT", 0)
+    monkeypatch.setattr("treeflow_dist.model.fitting.ALIGNMENT", 0)
     model = quick(context_net=partial(ContextNet, twins=False), flow=scrambled, max_steps=200)
     model.fit(*four_shapes(500))
     X, y = four_shapes(1000, seed=1)

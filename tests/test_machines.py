@@ -16,7 +16,7 @@ from problems import VARIANTS, fitted, nll, quick, sloped, sloped_model
 from torch.testing import assert_close
 
 from treeflow_dist import TreeFlow
-from treeflow_dist.optimizer import Soap
+from treeflow_dist.nn.soap import Soap
 
 X, Y, _ = sloped(3000, seed=1)
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")

@@ -8,8 +8,8 @@ from problems import covered, nll, quick, sloped
 from scipy.spatial import KDTree
 
 from treeflow_dist import CatBoostFeaturizer, TreeFlow
-from treeflow_dist.frames import read_frame
-from treeflow_dist.tree_inputs import TreeInputs
+from treeflow_dist.data.frames import read_frame
+from treeflow_dist.experts.tree_inputs import TreeInputs
 
 
 def repeated(rows, seed, items=300):
@@ -28,7 +28,7 @@ def advice(model, X, fold=None):
 
 @pytest.fixture
 def always_kept(monkeypatch):
-    monkeypatch.setattr("treeflow_dist.anchors.MIN_REPEATS", 0)
+    monkeypatch.setattr("treeflow_dist.experts.anchors.MIN_REPEATS", 0)
 
 
 @pytest.fixture(scope="module")

@@ -3,7 +3,7 @@ import torch
 from torch.testing import assert_close
 from zuko.transforms import FreeFormJacobianTransform
 
-from treeflow_dist.stages import StagedTransform
+from treeflow_dist.flows.stages import StagedTransform
 
 
 def random_stages(rows, stages=4):

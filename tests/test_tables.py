@@ -12,8 +12,8 @@ from problems import nll, quick, shop, sloped
 from torch.testing import assert_close
 
 from treeflow_dist import TreeFlow
-from treeflow_dist.frames import read_frame
-from treeflow_dist.schema import Schema
+from treeflow_dist.data.frames import read_frame
+from treeflow_dist.data.schema import Schema
 
 X, Y = shop(300)
 

@@ -6,15 +6,15 @@ from torch.distributions import Distribution as _Distribution
 _validate_args = _Distribution._validate_args
 
 from . import calibration, scoring
-from .context import ContextNet
-from .distribution import TreeFlowDistribution
+from .distributions.univariate import TreeFlowDistribution
 from .estimators import NeuroTreeClassifier, NeuroTreeRegressor, TreeFlowRegressor
-from .features import Features, Featurizer
-from .flows import ExactFlow
-from .model import TreeFlow
-from .neuro_featurizer import NeuroTreeFeaturizer
-from .neurotree import NeuroTree, StackTree
-from .trees import CatBoostFeaturizer
+from .features.context import ContextNet
+from .features.contract import Features, Featurizer
+from .featurizers.frozen_trees import CatBoostFeaturizer
+from .featurizers.soft_trees import NeuroTreeFeaturizer
+from .flows.exact import ExactFlow
+from .model.treeflow import TreeFlow
+from .nn.neurotree import NeuroTree, StackTree
 
 _Distribution.set_default_validate_args(_validate_args)
 

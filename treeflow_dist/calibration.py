@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 from torch.distributions import Distribution
 
-from .base import grid
 from .marginals import Forecast, Marginals, pair
+from .numerics.tensors import grid
 from .scoring import checked_levels
 
 REGION_CELLS = 1000

@@ -12,21 +12,23 @@ from sklearn.utils.validation import check_is_fitted, column_or_1d, validate_dat
 from torch import Tensor
 from torch.distributions import Normal, constraints
 
-from .distribution import TreeFlowDistribution
-from .features import Examples, Featurizer
-from .fitting import Loss, check_enough
-from .folds import make_folds
-from .frames import read_frame
-from .model import TreeFlow
-from .network import NETWORK_ROWS
-from .neuro_featurizer import NeuroTreeFeaturizer
-from .observations import Observations
-from .parts import Factory
-from .progress import progress_bar
-from .schema import Schema
+from .data.folds import make_folds
+from .data.frames import read_frame
+from .data.observations import Observations
+from .data.schema import Schema
+from .data.target import Support
+from .distributions.univariate import TreeFlowDistribution
+from .features.contract import Examples, Featurizer
+from .featurizers.soft_trees import NeuroTreeFeaturizer
+from .model.fitting import Loss, check_enough
+from .model.network import NETWORK_ROWS
+from .model.parts import Factory
+from .model.treeflow import TreeFlow
+from .nn.training import Schedule, train_on_folds
+from .numerics.progress import progress_bar
+from .numerics.robust import robust_scale
+from .numerics.seeding import seeded
 from .scoring import checked_levels
-from .target import Support, robust_scale
-from .training import Schedule, seeded, train_on_folds
 
 CPU = torch.device("cpu")
 SCHEDULE = Schedule(rate=0.01, decay=0.01, length=2)

@@ -16,10 +16,10 @@ from scipy import stats
 from torch import Tensor
 from torch import distributions as td
 
-from . import normal, peaks, quadrature
-from .base import grid
-from .parsing import read_numbers
-from .training import seeded
+from .data.parsing import read_numbers
+from .numerics import normal, peaks, quadrature
+from .numerics.seeding import seeded
+from .numerics.tensors import grid
 
 Forecast: TypeAlias = Any  # a distribution, or samples along the first dimension
 

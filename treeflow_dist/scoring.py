@@ -17,8 +17,8 @@ from sklearn.pipeline import Pipeline
 from torch import Tensor
 from torch.distributions import Distribution, Independent
 
-from .base import grid
 from .marginals import Forecast, Marginals, as_tensor, draw, log_prob, pair
+from .numerics.tensors import grid
 
 
 def log_score(forecast: Distribution, y: Any) -> Tensor:

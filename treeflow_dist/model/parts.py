@@ -11,12 +11,12 @@ from typing import Any
 import zuko
 from torch import nn
 
-from .context import ContextNet, ShallowContextNet
-from .features import Featurizer, Sizes
-from .flows import ExactFlow, Flow
-from .neuro_featurizer import NeuroTreeFeaturizer
-from .trees import CatBoostFeaturizer
-from .zuko_flows import PaperFlow, ZukoFlow
+from ..features.context import ContextNet, ShallowContextNet
+from ..features.contract import Featurizer, Sizes
+from ..featurizers.frozen_trees import CatBoostFeaturizer
+from ..featurizers.soft_trees import NeuroTreeFeaturizer
+from ..flows.exact import ExactFlow, Flow
+from ..flows.zuko_adapter import PaperFlow, ZukoFlow
 
 Factory = Callable[..., nn.Module]
 

@@ -9,7 +9,7 @@ from math import inf, log
 import torch
 from torch import Tensor
 
-from .base import grid
+from .tensors import grid
 
 PROMINENCE = log(1.25)  # a peak stands this far above the valley between it and any higher one
 DEPTH = log(100)  # and no further than this below the highest

@@ -7,11 +7,13 @@ import numpy as np
 import torch
 from catboost import CatBoost
 
-from . import boosters
-from .anchors import Anchors, training_sets
-from .features import ColumnScaler, Examples, Features, Featurizer, Sizes
-from .schema import Table
-from .tree_inputs import TreeInputs, impute_censored, level_effects
+from ..data.schema import Table
+from ..experts import boosters
+from ..experts.anchors import Anchors, training_sets
+from ..experts.tree_inputs import TreeInputs, impute_censored, level_effects
+from ..features.contract import Examples, Features, Featurizer, Sizes
+from ..features.scaler import ColumnScaler
+from . import wrapped
 
 MAX_SHOWN_COLUMNS = 128
 
@@ -50,7 +52,7 @@ class CatBoostFeaturizer(Featurizer):
     ) -> None:
         super().__init__()
         if model is not None:
-            boosters.check_fitted(model)
+            wrapped.check_fitted(model)
         self.forest, self.wraps = model, model is not None
         self.trees, self.depth, self.smooth, self.neighbours = trees, depth, smooth, neighbours
         self.anchored = anchors and model is None
@@ -117,7 +119,7 @@ class CatBoostFeaturizer(Featurizer):
         leaves = np.tile(self.leaf_offsets[:-1], (len(table), 1))
         if self.forest is not None and len(table):
             if self.wraps:
-                rows = boosters.raw_pool(self.forest, table)
+                rows = wrapped.raw_pool(self.forest, table)
             elif fold is None:
                 rows = inputs.pool(self.serving[-1])
             else:

@@ -2,7 +2,6 @@
 
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from math import inf, isfinite
 from typing import NamedTuple
 
@@ -10,9 +9,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from . import ranks
-from .optimizer import Soap
-from .progress import progress_bar
+from .. import ranks
+from ..numerics.progress import progress_bar
+from .soap import Soap
 
 History = dict[str, list[float]]
 
@@ -29,18 +28,6 @@ class Schedule(NamedTuple):
     decay: float
     length: float = 1
     batch: float = 2
-
-
-@contextmanager
-def seeded(seed: int, device: torch.device) -> Iterator[None]:
-    """Work reproducibly in any autograd mode, and leave the caller's random state as it was."""
-    cuda = [device] if device.type == "cuda" else []
-    with torch.random.fork_rng(cuda), torch.inference_mode(False), torch.enable_grad():
-        torch.default_generator.manual_seed(seed)
-        if cuda:
-            with torch.cuda.device(device):
-                torch.cuda.manual_seed(seed)
-        yield
 
 
 def some_rows(weights: Tensor, limit: int | None = CHECK_ROWS) -> Tensor:

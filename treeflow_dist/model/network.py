@@ -9,16 +9,16 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from .base import broadcast
-from .distribution import TreeFlowDistribution
-from .features import Features, Featurizer, Sizes
-from .flows import Flow
-from .frames import Frame, read_frame
-from .joint import JointTreeFlowDistribution
-from .parsing import read_numbers
-from .progress import progress_bar
-from .schema import Schema, Table
-from .target import Target, constant
+from ..data.frames import Frame, read_frame
+from ..data.parsing import read_numbers
+from ..data.schema import Schema, Table
+from ..data.target import Target
+from ..distributions.joint import JointTreeFlowDistribution
+from ..distributions.univariate import TreeFlowDistribution
+from ..features.contract import Features, Featurizer, Sizes
+from ..flows.exact import Flow
+from ..numerics.progress import progress_bar
+from ..numerics.tensors import broadcast, constant
 
 TABLE_CELLS = 2**21  # cells of a table that are encoded at a time
 NETWORK_ROWS = 2048  # rows whose activations fit in the cache

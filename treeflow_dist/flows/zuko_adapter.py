@@ -11,7 +11,7 @@ import zuko
 from torch import Tensor, nn
 from zuko.transforms import FreeFormJacobianTransform
 
-from .flows import Flow, Law
+from .exact import Flow, Law
 
 MAX_EVALUATIONS = 20_000  # zuko's solver has no limit of its own, and never ends on NaN
 

@@ -9,21 +9,14 @@ import torch
 from catboost import CatBoost
 from torch import Tensor, nn
 
-from . import boosters
-from .context import EMBEDDING
-from .features import (
-    ColumnScaler,
-    Examples,
-    Features,
-    Featurizer,
-    Sizes,
-    level_indexes,
-    level_offsets,
-    squash,
-)
-from .layers import MemberBag
-from .neurotree import NeuroTree
-from .schema import Table
+from ..data.schema import Table
+from ..experts import boosters
+from ..features.context import EMBEDDING
+from ..features.contract import Examples, Features, Featurizer, Sizes
+from ..features.scaler import ColumnScaler, level_indexes, level_offsets, squash
+from ..nn.layers import MemberBag
+from ..nn.neurotree import NeuroTree
+from . import wrapped
 
 MAX_SOFTENED_LEAVES = 2048
 
@@ -63,8 +56,8 @@ class NeuroTreeFeaturizer(Featurizer):
             sharpness: The splits' starting slope, per standard deviation of their column. As it
                 grows, the leaves become exactly the model's.
         """
-        boosters.check_fitted(model)
-        depth = max(1, *map(len, boosters.symmetric_splits(model)))
+        wrapped.check_fitted(model)
+        depth = max(1, *map(len, wrapped.symmetric_splits(model)))
         count = min(trees or max(MAX_SOFTENED_LEAVES >> depth, 1), model.tree_count_)
         featurizer = cls(trees=count, depth=depth, width=width)
         featurizer.source, featurizer.sharpness = model.copy(), sharpness
@@ -100,14 +93,14 @@ class NeuroTreeFeaturizer(Featurizer):
 
     @torch.no_grad()
     def _soften(self, source: CatBoost, table: Table) -> None:
-        names = boosters.column_names(source, table)
+        names = wrapped.column_names(source, table)
         numeric = [each.name if each.kind == "number" else None for each in table.schema.numeric]
         place = {numeric[column]: position for position, column in enumerate(self.scaler.kept)}
         first, *others = self.forests
         first.selection.zero_()
         first.log_sharpness.fill_(log(self.sharpness))
         self.soft_columns = [[-1] * self.depth for _ in range(self.trees)]
-        for tree, splits in enumerate(boosters.symmetric_splits(source)):
+        for tree, splits in enumerate(wrapped.symmetric_splits(source)):
             for level, split in enumerate(splits):
                 if split is None or (position := place.get(names[split[0]])) is None:
                     continue
@@ -125,7 +118,7 @@ class NeuroTreeFeaturizer(Featurizer):
             len(table), self.trees * self.depth * bool(self.soft_columns), dtype=torch.int8
         )
         if self.source is not None and len(table):
-            leaves = boosters.leaves(self.source, boosters.raw_pool(self.source, table))
+            leaves = boosters.leaves(self.source, wrapped.raw_pool(self.source, table))
             upper = (leaves[..., None] >> np.arange(self.depth)) & 1
             is_hard = np.pad(
                 ~table.numbers.isfinite().numpy(), ((0, 0), (0, 1)), constant_values=True

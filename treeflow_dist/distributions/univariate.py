@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 from torch.distributions import constraints
 
-from . import normal, peaks, quadrature
-from .base import RESIDUAL_LIMIT, RowDistribution, grid
-from .normal import FAR
-from .target import constant
+from ..numerics import normal, peaks, quadrature
+from ..numerics.normal import FAR
+from ..numerics.tensors import constant, grid
+from .base import RESIDUAL_LIMIT, RowDistribution
 
 
 class TreeFlowDistribution(RowDistribution):

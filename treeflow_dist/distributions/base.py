@@ -11,11 +11,12 @@ import torch
 from pyro.distributions import TorchDistribution
 from torch import Size, Tensor
 
-from .flows import Law
-from .frames import as_index
-from .parsing import read_numbers
-from .progress import progress_bar
-from .target import Target
+from ..data.frames import as_index
+from ..data.parsing import read_numbers
+from ..data.target import Target
+from ..flows.exact import Law
+from ..numerics.progress import progress_bar
+from ..numerics.tensors import broadcast
 
 CHUNK = 2**17  # flow evaluations at a time: they fit in the cache and keep two threads busy
 RESIDUAL_LIMIT = 1e15  # its square must not overflow float32
@@ -220,16 +221,3 @@ def _cut(block: tuple[slice, ...], rows: Tensor) -> Tensor:
     """The part of `(parameters, *batch)` rows that broadcasts to a block."""
     sides = zip(rows.shape[1:], block[len(block) + 1 - rows.dim() :], strict=True)
     return rows[(slice(None), *(side if size > 1 else slice(None) for size, side in sides))]
-
-
-def broadcast(*shapes: Size) -> Size:
-    distinct = [shape for shape in shapes if len(shape)]
-    if all(shape == distinct[0] for shape in distinct):
-        return distinct[0] if distinct else Size()
-    # torch.broadcast_shapes is slow, and its first call imports SymPy.
-    return torch.broadcast_tensors(*(torch.empty(()).expand(shape) for shape in distinct))[0].shape
-
-
-def grid(values: Tensor, dims: int) -> Tensor:
-    """Put `values` along a new first dimension, left of `dims` others."""
-    return values.view(-1, *[1] * dims)

@@ -11,7 +11,8 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from .features import Examples, level_offsets
+from ..features.contract import Examples
+from ..features.scaler import level_offsets
 from .tree_inputs import TreeInputs
 
 TREES, REACH = 16, 2  # each tree votes for this many rows on either side of a path

@@ -12,9 +12,9 @@ from catboost import CatBoost
 from scipy.optimize import nnls
 from torch import nn
 
+from ..data.folds import Folds
+from ..features.contract import Examples, Features, Sizes
 from . import boosters
-from .features import Examples, Features, Sizes
-from .folds import Folds
 from .neighbours import REACH, Advice, Neighbours
 from .smoother import Smoother
 from .tree_inputs import TreeInputs, expand

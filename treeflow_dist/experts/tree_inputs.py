@@ -6,9 +6,10 @@ import numpy as np
 from catboost import CatBoost, Pool
 from scipy.stats import truncnorm
 
+from ..data.schema import Table
+from ..features.contract import Examples
+from ..features.scaler import ColumnScaler, level_indexes, level_offsets
 from . import boosters
-from .features import ColumnScaler, Examples, level_indexes, level_offsets
-from .schema import Table
 
 KNEE = 3.0
 PRIOR_ROWS = 5  # a level's mean is shrunk as if this many average rows had joined it

@@ -10,20 +10,22 @@ from typing import Any, Self, get_args
 import torch
 from torch.distributions import constraints
 
-from . import ranks, storage
-from .context import ContextNet, ShallowContextNet
-from .features import Featurizer, Sizes
+from .. import ranks
+from ..data.folds import copies, make_folds
+from ..data.observations import Observations
+from ..data.schema import Field, Schema
+from ..data.target import Support, Target
+from ..features.context import ContextNet, ShallowContextNet
+from ..features.contract import Featurizer, Sizes
+from ..featurizers.frozen_trees import CatBoostFeaturizer
+from ..flows.exact import ExactFlow
+from ..flows.zuko_adapter import PaperFlow
+from ..nn.training import History
+from ..numerics.seeding import seeded
+from . import storage
 from .fitting import Loss, check_enough, fit_featurizer, fit_flow
-from .flows import ExactFlow
-from .folds import copies, make_folds
 from .network import Fitted, Network
-from .observations import Observations
 from .parts import Factory, Parts
-from .schema import Field, Schema
-from .target import Support, Target
-from .training import History, seeded
-from .trees import CatBoostFeaturizer
-from .zuko_flows import PaperFlow
 
 
 class TreeFlow(Network):

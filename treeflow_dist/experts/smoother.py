@@ -5,10 +5,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import hardswish
 
-from .context import ContextNet
-from .features import Features, Sizes
-from .layers import MemberLinear
-from .training import Schedule, train_on_folds
+from ..features.context import ContextNet
+from ..features.contract import Features, Sizes
+from ..nn.layers import MemberLinear
+from ..nn.training import Schedule, train_on_folds
 
 CHUNK_ROWS = 2048
 

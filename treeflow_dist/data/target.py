@@ -9,6 +9,9 @@ import torch
 from torch import Tensor
 from torch.distributions import constraints
 
+from ..numerics.robust import robust_scale
+from ..numerics.tensors import constant
+
 MAX_TARGETS = 64
 MIN_SPREAD = 1e-3  # of the residuals, in units of the target's scale
 WEAK_ANCHOR = 0.6
@@ -91,15 +94,6 @@ class Support:
             atom_low=self.integer or bool((high == self.low).any()),
             atom_high=self.integer or bool((low == self.high).any()),
         )
-
-
-def robust_scale(values: np.ndarray) -> float:
-    """About the standard deviation, whatever the outliers and however many values tie."""
-    for sample in (values, np.unique(values)):
-        low, high = np.quantile(sample, [0.1, 0.9], method="nearest")
-        if high > low:
-            return float(high - low) / 2.56
-    return 1.0
 
 
 def representative(low: np.ndarray, high: np.ndarray) -> np.ndarray:
@@ -240,11 +234,6 @@ class Target:
         if self.size == 1:
             return self.loc[0], self.scale[0]
         return constant(self.loc, like), constant(self.scale, like)
-
-
-def constant(values: object, like: Tensor) -> Tensor:
-    """Python numbers as a tensor beside `like`, without making its device wait."""
-    return torch.as_tensor(np.array(values), dtype=like.dtype).to(like.device, non_blocking=True)
 
 
 def _stretch(x: Tensor, source: list[float], image: list[float]) -> tuple[Tensor, Tensor]:

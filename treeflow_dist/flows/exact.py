@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import silu
 
-from .layers import MemberLinear
+from ..nn.layers import MemberLinear
 from .stages import StagedTransform, asinh
 
 TAIL_KNEE = 3.0  # residuals are compressed logarithmically beyond about this many scales

@@ -7,8 +7,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import silu
 
-from .features import Features, Sizes, squash
-from .layers import MemberBag, MemberLinear
+from ..nn.layers import MemberBag, MemberLinear
+from .contract import Features, Sizes
+from .scaler import squash
 
 EMBEDDING, MAX_WAVES = 16, 64
 # How loudly each kind of input starts out beside the columns, and so how fast it is learned.

@@ -9,16 +9,17 @@ import torch
 from scipy.optimize import minimize_scalar
 from torch import Tensor
 
-from . import ranks
-from .distribution import TreeFlowDistribution
-from .features import Examples, Features, Featurizer
-from .folds import Folds
+from .. import ranks
+from ..data.folds import Folds
+from ..data.observations import Observations
+from ..data.schema import Schema
+from ..data.target import Support, Target, representative
+from ..distributions.univariate import TreeFlowDistribution
+from ..features.contract import Examples, Features, Featurizer
+from ..nn.training import CHECK_ROWS, History, Schedule, some_rows, train
+from ..numerics.progress import progress_bar
+from ..numerics.robust import robust_scale
 from .network import Fitted, Network
-from .observations import Observations
-from .progress import progress_bar
-from .schema import Schema
-from .target import Support, Target, representative, robust_scale
-from .training import CHECK_ROWS, History, Schedule, some_rows, train
 
 MIN_ROWS = 10
 MAX_TREE_ROWS = 200_000  # the trees learn from a sample of this size; the flow, from every row

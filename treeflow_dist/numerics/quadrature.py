@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from . import normal
-from .base import grid
+from .tensors import grid
 
 EDGE_SCORES = (
     2.2 * torch.linspace(-2, 2, 33, dtype=torch.float64, device="cpu").sinh()

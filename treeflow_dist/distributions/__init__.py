@@ -1,0 +1,1 @@
+"""What a fitted model returns, and one wrapper for each kind of support."""

@@ -1,0 +1,1 @@
+"""Experts are cross-fitted point predictors. Their blend is the anchor."""

@@ -1,0 +1,1 @@
+"""Flows turn a context into a law: an increasing map from a residual to a normal score."""

@@ -1,0 +1,1 @@
+"""`TreeFlow`, the recipe that fits it, and its file."""
