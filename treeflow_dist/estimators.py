@@ -171,14 +171,14 @@ class _NeuroTreeEstimator(_TableEstimator):
     ) -> None:
         """`start` holds the outputs that are best without any feature."""
         check_enough(data.weight)
-        folds = make_folds(y, groups, self.cv, seed, probes=False)
+        folds = make_folds(y, groups, self.cv, seed)
         schema = Schema.infer(data.frame, self.categorical)
         table, column, bar = schema.encode(data.frame), y[:, None], progress_bar(False)
         model = NeuroTreeFeaturizer(trees=self.trees, depth=self.depth, width=len(start))
         with seeded(seed, CPU):
             model.fit(
                 Examples(
-                    table, column, column, column, data.weight, folds, folds.count, seed, CPU, bar
+                    table, column, column, column, data.weight, folds, folds.splits, seed, CPU, bar
                 )
             )
             offset, target = torch.tensor(start, dtype=torch.float32), torch.from_numpy(y)
@@ -189,9 +189,9 @@ class _NeuroTreeEstimator(_TableEstimator):
                     self._losses(_outputs(model, features[rows], offset), target[rows]) * shares
                 ).sum()
 
-            tests = folds.tested == np.arange(folds.count)[:, None]
-            weights = folds.trains.T * data.weight, tests * data.weight
-            self.history_ = train_on_folds(model, loss, *weights, SCHEDULE, self.max_steps)
+            weights = (each.T[: folds.splits] * data.weight for each in (folds.trains, folds.tests))
+            trains, tests = weights
+            self.history_ = train_on_folds(model, loss, trains, tests, SCHEDULE, self.max_steps)
         self.schema_, self.start_, self.model_ = schema, offset.double(), model.double()
 
     def _member_outputs(self, X: Any) -> Tensor:

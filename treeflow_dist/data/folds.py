@@ -1,6 +1,6 @@
 """The one split that serves the anchors, the members and early stopping."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -12,41 +12,45 @@ from .observations import Observations
 from .parsing import distinct, level_name
 
 FOLDS, MAX_FOLDS = 5, 20
-PROBE_SHARE, MAX_PROBES = 0.1, 2000
 MIN_COPIES = 0.25  # the share of rows that repeat an earlier one
 
 
 @dataclass(frozen=True)
 class Folds:
-    """Which rows each fold learns from and is tested on.
+    """Which rows each fold may learn from. Trees, experts and networks all obey it.
+
+    The splitter's own folds come first. Any further ones serve the rows that it never tests, or
+    serve new rows.
 
     Attributes:
-        tested: `(rows,)`: the fold that tests each row, or -1 if none does.
-        trains: `(rows, folds)`: whether each fold's trees may learn from the row.
-        probe: `(rows,)`: whether the row is withheld from the next fold too. Such rows show how
-            much better two members are than one.
+        tested: `(rows,)`: the fold that holds each row out, and so predicts it honestly.
+        trains: `(rows, folds)`: whether each fold may learn from the row.
+        splits: The number of the splitter's own folds.
+        serving: The folds whose experts predict new rows.
     """
 
     tested: np.ndarray
     trains: np.ndarray
-    probe: np.ndarray
+    splits: int
+    serving: list[int]
 
     @property
     def count(self) -> int:
         return self.trains.shape[1]
 
+    @property
+    def tests(self) -> np.ndarray:
+        """`(rows, folds)`: whether each fold is tested on the row."""
+        return self.tested[:, None] == np.arange(self.count)
+
     def __getitem__(self, rows: np.ndarray) -> "Folds":
-        return Folds(self.tested[rows], self.trains[rows], self.probe[rows])
+        return replace(self, tested=self.tested[rows], trains=self.trains[rows])
 
     @staticmethod
     def concatenate(parts: list["Folds"]) -> "Folds":
-        fields = zip(*(vars(part).values() for part in parts), strict=True)
-        return Folds(*map(np.concatenate, fields))
-
-    def unseen(self) -> np.ndarray:
-        """`(rows, folds)`: whether each fold's member must not learn from the row."""
-        own, fold = self.tested[:, None], np.arange(self.count)
-        return (own < 0) | (own == fold) | (self.probe[:, None] & ((own + 1) % self.count == fold))
+        tested = np.concatenate([part.tested for part in parts])
+        trains = np.concatenate([part.trains for part in parts])
+        return replace(parts[0], tested=tested, trains=trains)
 
 
 def copies(data: Observations) -> np.ndarray | None:
@@ -69,8 +73,8 @@ def copies(data: Observations) -> np.ndarray | None:
     return labels if features > 0.9 * rows and rows >= max(len(data) / 10, MAX_FOLDS) else None
 
 
-def make_folds(y: np.ndarray, groups: Any, cv: Any, seed: int, probes: bool = True) -> Folds:
-    rows, random = len(y), np.random.default_rng(seed)
+def make_folds(y: np.ndarray, groups: Any, cv: Any, seed: int) -> Folds:
+    rows = len(y)
     if groups is not None:
         groups = as_array(groups).reshape(-1)
         if len(groups) != rows:
@@ -103,9 +107,10 @@ def make_folds(y: np.ndarray, groups: Any, cv: Any, seed: int, probes: bool = Tr
         tested[test] = fold
     if len(trains) < 2:
         raise ValueError("cv must give at least two splits. For one, use validation=(X, y).")
-    probe = np.zeros(rows, bool)
-    if probes and shuffled and groups is None and len(trains) > 2:
-        probe = random.random(rows) < min(PROBE_SHARE, MAX_PROBES / rows)
-    folds = Folds(tested, np.stack(trains, 1), probe)
-    folds.trains[probe] &= ~folds[probe].unseen()
-    return folds
+    splits = len(trains)
+    if (tested >= 0).all():
+        return Folds(tested, np.stack(trains, 1), splits, list(range(splits)))
+    # With time-ordered folds the early ones are stale, so new rows get one that saw every row.
+    trains += [np.ones(rows, bool), tested >= 0]
+    tested[tested < 0] = splits + 1
+    return Folds(tested, np.stack(trains, 1), splits, [splits])

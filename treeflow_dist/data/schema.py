@@ -2,8 +2,9 @@
 
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -109,6 +110,14 @@ class Schema:
             else:
                 raise ValueError(f"categorical names {column!r}, which is not a column of X.")
         return cls([Field.infer(name, frame.columns[name], name in declared) for name in names])
+
+    def to_record(self) -> dict[str, Any]:
+        """The schema as a model file holds it."""
+        return asdict(self)
+
+    @classmethod
+    def from_record(cls, record: dict[str, Any]) -> "Schema":
+        return cls([Field(**each) for each in record["fields"]])
 
     @cached_property
     def names(self) -> list[str]:

@@ -12,27 +12,17 @@ from catboost import CatBoost
 from scipy.optimize import nnls
 from torch import nn
 
-from ..data.folds import Folds
 from ..features.contract import Examples, Features, Sizes
+from ..numerics.robust import expand
 from . import boosters
 from .neighbours import REACH, Advice, Neighbours
 from .smoother import Smoother
-from .tree_inputs import TreeInputs, expand
+from .tree_inputs import TreeInputs
 
 MAX_TREES = 700
 # Neighbours stay if their share in the blend is this many standard errors above zero, or if this
 # share of rows has exactly the nearest row's value of a continuous target.
 SIGNIFICANT, MIN_REPEATS = 1.65, 0.05
-
-
-def training_sets(folds: Folds) -> tuple[np.ndarray, list[int]]:
-    """The `(sets, rows)` rows that each anchor learns from, and the sets that serve new rows."""
-    if (folds.tested >= 0).all():
-        return folds.trains.T, list(range(folds.count))
-    # With time-ordered folds the early anchors are stale, so new rows get one that saw every row.
-    # Another, at index -1, serves the rows that no fold tests.
-    everything = np.ones(len(folds.tested), bool)
-    return np.vstack([folds.trains.T, everything, folds.tested >= 0]), [folds.count]
 
 
 def booster_settings(rows: int, columns: int) -> dict[str, Any]:
@@ -91,15 +81,15 @@ class Anchors(nn.Module):
 
     def fit_lead(self, examples: Examples, inputs: TreeInputs, y: np.ndarray) -> CatBoost | None:
         """Grow the last fold's booster, which tells the other parts what columns matter."""
-        self.boosters = [None] * len(training_sets(examples.folds)[0])
+        self.boosters = [None] * examples.folds.count
         examples.progress.reset(len(self.boosters))
-        return self._grow(examples, inputs, y, examples.folds.count - 1, torch.get_num_threads())
+        return self._grow(examples, inputs, y, examples.folds.splits - 1, torch.get_num_threads())
 
     @contextmanager
     def boosting(self, examples: Examples, inputs: TreeInputs, y: np.ndarray) -> Iterator[None]:
         """Grow the other boosters while the caller uses one core, all that a small net needs."""
         cores, worker = torch.get_num_threads(), ThreadPoolExecutor(1)
-        others = [k for k in range(len(self.boosters)) if k != examples.folds.count - 1]
+        others = [k for k in range(len(self.boosters)) if k != examples.folds.splits - 1]
         free = max(cores - 1, 1)
         try:
             torch.set_num_threads(1)
@@ -115,11 +105,11 @@ class Anchors(nn.Module):
         self, examples: Examples, inputs: TreeInputs, y: np.ndarray, k: int, threads: int
     ) -> CatBoost | None:
         folds, x = examples.folds, inputs.matrix(k)
-        train, stop = training_sets(folds)[0][k], folds.tested == (k if k <= folds.count else -1)
+        train, stop = folds.trains[:, k], folds.tested == k
         settings = booster_settings(*x.shape)
         settings |= {"random_seed": examples.seed + k, "thread_count": threads}
-        if k == folds.count:  # it has no rows to stop on
-            settings["iterations"] = getattr(self.boosters[k - 1], "tree_count_", 1)
+        if not stop.any():  # it has no rows to stop on
+            settings["iterations"] = getattr(self.boosters[folds.splits - 1], "tree_count_", 1)
         self.boosters[k] = boosters.boost(x, y, examples.weight, train, stop, **settings)
         examples.progress.update()
         return self.boosters[k]
@@ -127,7 +117,7 @@ class Anchors(nn.Module):
     def fit_smoother(
         self, examples: Examples, y: np.ndarray, features: Features, levels: int
     ) -> None:
-        trains, _ = training_sets(examples.folds)
+        trains = examples.folds.trains.T
         tests = examples.folds.tested == np.arange(len(trains))[:, None]
         sizes = Sizes(features.columns.shape[1], levels, targets=self.targets, members=len(trains))
         self.smoother = Smoother(sizes).to(examples.device)
@@ -137,7 +127,7 @@ class Anchors(nn.Module):
     def fit_neighbours(
         self, examples: Examples, inputs: TreeInputs, y: np.ndarray, importance: np.ndarray
     ) -> None:
-        trains, _ = training_sets(examples.folds)
+        trains = examples.folds.trains.T
         if importance.any() and trains.sum(1).min() >= 2 * REACH:
             self.neighbours = Neighbours.grow(examples, inputs, y, importance, trains)
 

@@ -9,19 +9,10 @@ from scipy.stats import truncnorm
 from ..data.schema import Table
 from ..features.contract import Examples
 from ..features.scaler import ColumnScaler, level_indexes, level_offsets
+from ..numerics.robust import compress
 from . import boosters
 
-KNEE = 3.0
 PRIOR_ROWS = 5  # a level's mean is shrunk as if this many average rows had joined it
-
-
-def compress(y: np.ndarray) -> np.ndarray:
-    """Shorten the tails, so that far-out targets cannot dominate the trees."""
-    return KNEE * np.arcsinh(y / KNEE)
-
-
-def expand(y: np.ndarray) -> np.ndarray:
-    return KNEE * np.sinh(y / KNEE)
 
 
 def level_effects(examples: Examples, rows: np.ndarray) -> np.ndarray:

@@ -9,7 +9,7 @@ from catboost import CatBoost
 
 from ..data.schema import Table
 from ..experts import boosters
-from ..experts.anchors import Anchors, training_sets
+from ..experts.anchors import Anchors
 from ..experts.tree_inputs import TreeInputs, impute_censored, level_effects
 from ..features.contract import Examples, Features, Featurizer, Sizes
 from ..features.scaler import ColumnScaler
@@ -72,7 +72,7 @@ class CatBoostFeaturizer(Featurizer):
 
     def fit(self, examples: Examples) -> Sizes:
         table, folds, targets = examples.table, examples.folds, examples.y.shape[1]
-        trains, self.serving = training_sets(folds)
+        trains, self.serving = folds.trains.T, folds.serving
         self.scaler = ColumnScaler.infer(table.numbers.numpy())
         self.effects = np.stack([level_effects(examples, rows) for rows in trains])
         inputs = TreeInputs(table, self.scaler, self.effects)
@@ -85,8 +85,8 @@ class CatBoostFeaturizer(Featurizer):
                 honest,
                 y,
                 examples.weight,
-                train=trains[folds.count - 1],
-                stop=folds.tested == folds.count - 1,
+                train=trains[folds.splits - 1],
+                stop=folds.tested == folds.splits - 1,
                 loss_function="RMSEWithUncertainty" if targets == 1 else "MultiRMSE",
                 iterations=self.trees,
                 depth=self.depth or 4 + (len(y) > 5_000),

@@ -10,9 +10,10 @@ from torch import Tensor, nn
 from torch.nn.functional import silu
 
 from ..nn.layers import MemberLinear
-from .stages import StagedTransform, asinh
+from ..numerics.hyperbolic import asinh
+from ..numerics.robust import KNEE, compress
+from .stages import StagedTransform
 
-TAIL_KNEE = 3.0  # residuals are compressed logarithmically beyond about this many scales
 SCALE_BOUND, TAIL_BOUND, ALPHA_BOUND, SHARPNESS_BOUND = 8.0, 1.0, 5.0, 3.5
 BETA_BOUND, POSITION_BOUND = 1e3, 1e4
 
@@ -49,8 +50,8 @@ class ExactLaw(Law):
 
     def to_normal(self, x: Tensor, with_log_det: bool = True) -> tuple[Tensor, Tensor]:
         loc, log_scale, log_tail, stages = self._parts(x)
-        scaled = (x - loc) * (-log(TAIL_KNEE) - log_scale).exp()
-        compressed = TAIL_KNEE * asinh(scaled)
+        scaled = (x - loc) * (-log(KNEE) - log_scale).exp()
+        compressed = KNEE * asinh(scaled)
         if not with_log_det:
             return stages(compressed) * log_tail.exp(), log_tail
         end, log_det = stages.call_and_ladj(compressed)
@@ -60,8 +61,8 @@ class ExactLaw(Law):
     def from_normal(self, z: Tensor) -> Tensor:
         loc, log_scale, log_tail, stages = self._parts(z)
         compressed = stages.inv(z * (-log_tail).exp())
-        scaled = (compressed / TAIL_KNEE).clamp(-60, 60).sinh()
-        return torch.addcmul(loc, scaled, (log_scale + log(TAIL_KNEE)).exp())
+        scaled = (compressed / KNEE).clamp(-60, 60).sinh()
+        return torch.addcmul(loc, scaled, (log_scale + log(KNEE)).exp())
 
     def disagreement(self, learns: Tensor) -> Tensor | float:
         # Many sets of stages give one density, and the mean of two of them gives another.
@@ -140,7 +141,7 @@ class AutoregressiveLaw(Law):
                 laws.append(rows.movedim(0, -1).expand(*shape, size).movedim(-1, 0))
                 results.append(value - shift[..., i])
             if i + 1 < targets:
-                tamed = TAIL_KNEE * asinh(value.unsqueeze(-1) / TAIL_KNEE)
+                tamed = compress(value.unsqueeze(-1))
                 hidden = torch.addcmul(hidden, tamed.clamp(-10, 10), self.into_hidden[i])
                 shift = torch.addcmul(shift, tamed, lines[i])
         return torch.stack(results, -1), laws

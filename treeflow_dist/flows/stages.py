@@ -14,34 +14,9 @@ from torch import Tensor
 from torch.distributions import constraints
 from zuko.transforms import FreeFormJacobianTransform
 
+from ..numerics import hyperbolic
+
 U_LIMIT = 30.0  # past it a stage is a pure shift, and sinh² would soon overflow float32
-SMALL = 256  # below this many elements, the number of operations costs more than their kind
-
-
-# Python numbers are wrapped anew by every operation, which costs as much as a small operation does.
-_ONE, _HALF = torch.tensor([1, 0.5], device="cpu").unbind()
-
-
-def _is_plain(x: Tensor) -> bool:
-    """Whether torch's own `sinh` and `asinh` are best. On the CPU they are not vectorised."""
-    return x.requires_grad or x.numel() < SMALL or not x.is_cpu
-
-
-def asinh(x: Tensor, cosh: Tensor | None = None) -> Tensor:
-    if _is_plain(x):
-        return x.asinh()
-    return x.abs().add_(_cosh(x) if cosh is None else cosh).log_().copysign_(x)
-
-
-def _sinh(x: Tensor) -> Tensor:
-    if _is_plain(x):
-        return x.sinh()
-    grown = x.exp()
-    return grown.sub_(grown.reciprocal()).mul_(_HALF)
-
-
-def _cosh(sinh: Tensor) -> Tensor:
-    return (sinh * sinh).add_(_ONE).sqrt_()
 
 
 def _march(v: Tensor, *stages: Tensor) -> Iterator[tuple[Tensor, ...]]:
@@ -52,10 +27,10 @@ def _march(v: Tensor, *stages: Tensor) -> Iterator[tuple[Tensor, ...]]:
     for slope, offset, gain, beta in zip(*(each.unbind() for each in stages), strict=True):
         u = torch.addcmul(offset, slope, v)
         inner = u.clamp(-U_LIMIT, U_LIMIT)
-        before = _sinh(inner)
+        before = hyperbolic.sinh(inner)
         after = torch.addcmul(beta, gain, before)
-        cosh_after = _cosh(after)
-        v = (u - inner).add_(asinh(after, cosh_after))
+        cosh_after = hyperbolic.cosh_from_sinh(after)
+        v = (u - inner).add_(hyperbolic.asinh(after, cosh_after))
         yield v, before, after, cosh_after
 
 
@@ -63,7 +38,14 @@ def _traced(v: Tensor, *stages: Tensor) -> tuple[Tensor, ...]:
     """The end, then stacks of the stages' inputs, and their sinh and cosh before and after."""
     outputs, *rest = zip(*_march(v, *stages), strict=True)
     before, after, cosh_after = map(torch.stack, rest)
-    return outputs[-1], torch.stack([v, *outputs[:-1]]), before, after, _cosh(before), cosh_after
+    return (
+        outputs[-1],
+        torch.stack([v, *outputs[:-1]]),
+        before,
+        after,
+        hyperbolic.cosh_from_sinh(before),
+        cosh_after,
+    )
 
 
 class _Solve(torch.autograd.Function):
@@ -154,5 +136,5 @@ class StagedTransform(FreeFormJacobianTransform):
             log_cosh_ratio = torch.zeros_like(x if with_log_det else last_b)
             for end, before, _, cosh_after in _march(*inputs):  # noqa: B007
                 if with_log_det:
-                    log_cosh_ratio += _cosh(before).div_(cosh_after).log_()
+                    log_cosh_ratio += hyperbolic.cosh_from_sinh(before).div_(cosh_after).log_()
         return torch.addcdiv(last_centre.squeeze(0), end, last_b.squeeze(0)), log_cosh_ratio

@@ -69,7 +69,7 @@ def fit_featurizer(
                 table, y, low, high, weight, split, members, seed, device, bar, atoms
             )
             sizes = fitted.fit(examples)
-        tested = np.flatnonzero(split.tested >= 0)
+        tested = np.flatnonzero(split.tested < split.splits)
         tested = np.random.default_rng(seed).permutation(tested)[:CHECK_ROWS]
         with torch.no_grad():
             features = fitted(schema.encode(sample.frame[tested]), split.tested[tested])
@@ -156,11 +156,9 @@ def fit_flow(
     network._fitted = replace(state, target=replace(state.target, single=False))
 
     rows = _prepare(network, data, folds.tested, loss)
-    own = np.arange(folds.count)[-members:]  # a lone member stops on the last fold, the latest
-    unseen = folds.unseen()[:, own]
-    if validation is not None and members == 1:
-        unseen = folds.tested[:, None] < 0
-    training = rows.weighted(rows.weight * torch.from_numpy(~unseen.T).to(device))
+    own = np.arange(folds.splits)[-members:]  # a lone member stops on the last fold, the latest
+    learns = folds.trains[:, own] | (validation is not None and members == 1)
+    training = rows.weighted(rows.weight * torch.from_numpy(learns.T).to(device))
     tests = rows.weighted(rows.weight * torch.from_numpy(folds.tested == own[:, None]).to(device))
     if validation is not None:
         tests = _prepare(network, validation, None, loss)
@@ -186,8 +184,7 @@ def fit_flow(
         interruptible=True,
     )
     shares, variance = _combine(network, tests, loss)
-    gain = 1 if 1 in shares else _averaging_gain(network, data, folds, loss)
-    target = replace(state.target, sharpness=(variance * gain) ** -0.5)
+    target = replace(state.target, sharpness=variance**-0.5)
     network._fitted = replace(
         state, target=target, folds=all_folds, shares=shares, member_sharpness=variance**-0.5
     )
@@ -226,27 +223,3 @@ def _best_variance(batch: _Batch, d: TreeFlowDistribution, loss: Loss) -> float:
         return float(ranks.mean(batch.score(d.sharpened(variance**-0.5), loss)))
 
     return float(minimize_scalar(score, bounds=(0.3, 3), options={"xatol": 0.005}).x)
-
-
-def _averaging_gain(network: Network, data: Observations, folds: Folds, loss: Loss) -> float:
-    """The variance of the whole ensemble's errors, relative to one member's.
-
-    Training only shows single members' errors. The probe rows show what averaging two gains, and
-    averaging n members gains in proportion to `1 - 1/n`.
-    """
-    like, members = network._like, folds.count
-    if not ranks.on_all_shards(folds.probe.sum() >= 5, all):
-        return 1.0
-    blind = (folds.tested[folds.probe] + np.arange(2)[:, None]) % members
-    probes, again = (_prepare(network, data[folds.probe], fold, loss) for fold in blind)
-    pair = like.new_ones(members).diag()[:, torch.from_numpy(blind).to(like.device)]
-    anchors = torch.where(
-        pair[:, 0].T[..., None] > 0, probes.features.anchors, again.features.anchors
-    )
-    features = replace(probes.features, anchors=anchors)[None]
-    probes = probes.weighted(probes.weight[:1])
-    alone, together = (
-        _best_variance(probes, network._distribution(features, shares), loss)
-        for shares in (pair, pair.mean(1, keepdim=True).expand_as(pair))
-    )
-    return float(np.clip(1 - (1 - together / alone) * 2 * (1 - 1 / members), 0.4, 1))

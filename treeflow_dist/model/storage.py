@@ -11,7 +11,7 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
-FORMAT, VERSION = "treeflow_dist", 1
+FORMAT, VERSION = "treeflow_dist", 2
 MAX_FILE_BYTES = 2**31
 TENSOR = "__tensor__"
 
@@ -58,7 +58,8 @@ def write(path: str | os.PathLike[str], state: dict[str, Any]) -> None:
         draft.replace(path)
 
 
-def read(path: str | os.PathLike[str]) -> dict[str, Any]:
+def read(path: str | os.PathLike[str]) -> tuple[int, dict[str, Any]]:
+    """The format version of a file, and its content."""
     if (size := os.path.getsize(path)) > MAX_FILE_BYTES:
         raise ValueError(f"{path} has {size:,} bytes; a model file has at most {MAX_FILE_BYTES:,}.")
     try:
@@ -66,17 +67,17 @@ def read(path: str | os.PathLike[str]) -> dict[str, Any]:
             metadata = file.metadata() or {}
             if metadata.get("format") != FORMAT:
                 raise ValueError(f"{path} is not a TreeFlow model file.")
-            if metadata.get("version") != str(VERSION):
+            if metadata.get("version") not in map(str, range(1, VERSION + 1)):
                 raise ValueError(
                     f"{path} has format version {metadata.get('version')}, and this release reads "
-                    f"version {VERSION}. Upgrade treeflow_dist."
+                    f"versions 1 to {VERSION}. Upgrade treeflow_dist."
                 )
             tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
     except safetensors.SafetensorError as error:
         raise ValueError(f"{path} is truncated, or is not a TreeFlow model file: {error}") from None
     if metadata.get("sha256") != _checksum(metadata.get("state", ""), tensors):
         raise ValueError(f"{path} is damaged: its checksum does not match.")
-    return json.loads(
+    return int(metadata["version"]), json.loads(
         metadata["state"],
         object_hook=lambda item: tensors[item[TENSOR]] if TENSOR in item else item,
     )

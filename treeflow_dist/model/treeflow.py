@@ -13,7 +13,7 @@ from torch.distributions import constraints
 from .. import ranks
 from ..data.folds import copies, make_folds
 from ..data.observations import Observations
-from ..data.schema import Field, Schema
+from ..data.schema import Schema
 from ..data.target import Support, Target
 from ..features.context import ContextNet, ShallowContextNet
 from ..features.contract import Featurizer, Sizes
@@ -22,7 +22,7 @@ from ..flows.exact import ExactFlow
 from ..flows.zuko_adapter import PaperFlow
 from ..nn.training import History
 from ..numerics.seeding import seeded
-from . import storage
+from . import migrations, storage
 from .fitting import Loss, check_enough, fit_featurizer, fit_flow
 from .network import Fitted, Network
 from .parts import Factory, Parts
@@ -146,7 +146,7 @@ class TreeFlow(Network):
         if groups is None and (cv is None or isinstance(cv, int)):
             groups = copies(data)
         folds = make_folds(data.low, groups, cv, self.seed)
-        members = folds.count if self._parts.has_members else 1
+        members = folds.splits if self._parts.has_members else 1
 
         draft = Network().to(device or self._like.device, self._like.dtype)
         ranks.join(draft._like.is_cuda)
@@ -197,7 +197,7 @@ class TreeFlow(Network):
         flow: Factory | None = None,
     ) -> Self:
         """Read a saved model onto the CPU. Custom parts must be passed again."""
-        saved = storage.read(path)
+        saved = migrations.upgrade(*storage.read(path))
         given = {"featurizer": featurizer, "context_net": context_net, "flow": flow}
         model = cls(**vars(Parts.restore(saved["parts"], given)), **saved["settings"])
         model.load_state_dict(saved["state"])
@@ -206,13 +206,16 @@ class TreeFlow(Network):
         return model
 
     def get_extra_state(self) -> dict[str, Any]:
-        return asdict(self._state) | {"history": self.history}
+        return asdict(self._state) | {
+            "history": self.history,
+            "schema": self._state.schema.to_record(),
+        }
 
     def set_extra_state(self, state: dict[str, Any]) -> None:
         # This runs before the children are loaded, so an unfitted model can build them here.
         support = Support(**state["target"]["support"])
         fields: dict[str, Any] = state | {
-            "schema": Schema([Field(**each) for each in state["schema"]["fields"]]),
+            "schema": Schema.from_record(state["schema"]),
             "target": Target(**state["target"] | {"support": support}),
             "sizes": Sizes(**state["sizes"]),
         }
