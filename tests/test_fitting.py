@@ -15,8 +15,7 @@ from torch.testing import assert_close
 
 from treeflow_dist import CatBoostFeaturizer, ContextNet, ExactFlow, TreeFlow
 from treeflow_dist.data.folds import copies
-from treeflow_dist.data.observations import Observations
-from treeflow_dist.data.target import Support
+from treeflow_dist.data.frames import read_frame
 
 X, Y, _ = sloped(200)
 X_NEW, Y_NEW, TRUTH = sloped(3000, seed=1)
@@ -109,7 +108,7 @@ def test_rows_that_are_equal_by_chance_or_by_design_are_not_held_out_together():
     random = np.random.default_rng(0)
     level = random.integers(60, size=600)
     for x, y in [(level, random.poisson(3, 600)), (level % 30, level % 30)]:
-        assert copies(Observations.read(Support(), x, y)) is None
+        assert copies(read_frame(x), y[:, None]) is None
 
 
 def test_time_series_folds_follow_a_level_shift():

@@ -167,11 +167,17 @@ class _NeuroTreeEstimator(_TableEstimator):
         raise NotImplementedError
 
     def _train(
-        self, data: Observations, y: np.ndarray, start: Sequence[float], groups: Any, seed: int
+        self,
+        X: Any,
+        data: Observations,
+        y: np.ndarray,
+        start: Sequence[float],
+        groups: Any,
+        seed: int,
     ) -> None:
         """`start` holds the outputs that are best without any feature."""
         check_enough(data.weight)
-        folds = make_folds(y, groups, self.cv, seed)
+        folds = make_folds(X, data.frame, y[:, None], groups, self.cv, seed)
         schema = Schema.infer(data.frame, self.categorical)
         table, column, bar = schema.encode(data.frame), y[:, None], progress_bar(False)
         model = NeuroTreeFeaturizer(trees=self.trees, depth=self.depth, width=len(start))
@@ -253,7 +259,9 @@ class NeuroTreeRegressor(RegressorMixin, _NeuroTreeEstimator):
         )
         y = data.low[:, 0]
         loc, scale = (0.0, y.mean() or 1.0) if tweedie else (np.median(y), robust_scale(y))
-        self._train(data, (y - loc) / scale, [0.0] * (1 + (self.loss == "gaussian")), groups, seed)
+        self._train(
+            X, data, (y - loc) / scale, [0.0] * (1 + (self.loss == "gaussian")), groups, seed
+        )
         self.loc_, self.scale_ = float(loc), float(scale)
         return self
 
@@ -299,6 +307,7 @@ class NeuroTreeClassifier(ClassifierMixin, _NeuroTreeEstimator):
         if not np.ptp(codes[data.weight > 0]):
             raise ValueError("y has one class; classification needs at least two.")
         self._train(
+            X,
             data,
             codes,
             np.log(np.bincount(codes, data.weight / data.weight.mean()) + 1e-3).tolist(),

@@ -7,9 +7,9 @@ import numpy as np
 import pandas as pd
 from sklearn.model_selection import GroupKFold, KFold, check_cv
 
-from .frames import as_array
-from .observations import Observations
-from .parsing import distinct, level_name
+from .frames import Frame
+from .matching import group_labels
+from .parsing import distinct
 
 FOLDS, MAX_FOLDS = 5, 20
 MIN_COPIES = 0.25  # the share of rows that repeat an earlier one
@@ -53,15 +53,15 @@ class Folds:
         return replace(parts[0], tested=tested, trains=trains)
 
 
-def copies(data: Observations) -> np.ndarray | None:
+def copies(frame: Frame, y: np.ndarray) -> np.ndarray | None:
     """Labels that keep equal rows together, if the table seems oversampled or joined to itself.
 
     Each row's twin in another fold would make new rows look easier than they are. Fewer copies are
     taken as typical of the rows to come, as are those of a table with few possible rows.
     """
-    labels, most = np.zeros(len(data), int), (1 - MIN_COPIES) * len(data)
+    labels, most = np.zeros(len(y), int), (1 - MIN_COPIES) * len(y)
     counts = []
-    for columns in (data.frame.columns.items(), (("y", each) for each in data.low.T)):
+    for columns in (frame.columns.items(), (("y", each) for each in y.T)):
         for name, values in columns:
             positions, uniques = distinct(name, values)
             labels = pd.factorize(labels * len(uniques) + positions)[0]
@@ -70,28 +70,24 @@ def copies(data: Observations) -> np.ndarray | None:
         counts.append(labels.max() + 1)
     # Where equal features come with differing targets, the copies are chance.
     features, rows = counts
-    return labels if features > 0.9 * rows and rows >= max(len(data) / 10, MAX_FOLDS) else None
+    return labels if features > 0.9 * rows and rows >= max(len(y) / 10, MAX_FOLDS) else None
 
 
-def make_folds(y: np.ndarray, groups: Any, cv: Any, seed: int) -> Folds:
+def make_folds(X: Any, frame: Frame, y: np.ndarray, groups: Any, cv: Any, seed: int) -> Folds:
     rows = len(y)
-    if groups is not None:
-        groups = as_array(groups).reshape(-1)
-        if len(groups) != rows:
-            raise ValueError(f"groups has {len(groups)} values, but X has {rows} rows.")
-        positions, uniques = distinct("groups", groups)
-        groups = np.unique([level_name(group) for group in uniques], return_inverse=True)[1][
-            positions
-        ]
+    shuffled = cv is None or isinstance(cv, int | np.integer)
+    if groups is None and shuffled:
+        groups = copies(frame, y)
+    elif groups is not None:
+        groups = group_labels(groups, rows)[0]
         if len(np.unique(groups)) < 2:
             raise ValueError("groups needs at least two groups, so that one can be held out.")
-    shuffled = cv is None or isinstance(cv, int)
     if shuffled and groups is None:
         cv = KFold(FOLDS if cv is None else cv, shuffle=True, random_state=seed)
     elif shuffled:
         cv = GroupKFold(min(FOLDS, len(np.unique(groups))) if cv is None else cv)
     tested, trains = np.full(rows, -1, np.int8), []
-    for fold, (train, test) in enumerate(check_cv(cv).split(y, y, groups)):
+    for fold, (train, test) in enumerate(check_cv(cv).split(X, y[:, 0], groups)):
         if fold == MAX_FOLDS:
             raise ValueError(
                 f"cv gives more than {MAX_FOLDS} splits, and each needs its own trees."

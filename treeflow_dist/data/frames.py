@@ -44,7 +44,7 @@ class Frame:
         return Frame(columns, (len(next(iter(columns.values()))),), self.named, tensor)
 
 
-def read_frame(X: Any, fitted_names: list[str] | None = None) -> Frame:
+def read_frame(X: Any, fitted_names: list[str] | None = None, label: str = "X") -> Frame:
     """Read a table. The fitted names tell a single row from a single column."""
     if isinstance(X, pd.Series):
         is_row = fitted_names and (len(fitted_names) > 1 or fitted_names[0] in X.index)
@@ -62,7 +62,7 @@ def read_frame(X: Any, fitted_names: list[str] | None = None) -> Frame:
     _check_size(*X.shape)
     names = [str(name) for name in X.columns]
     if repeated := [name for name, count in Counter(names).items() if count > 1]:
-        raise ValueError(f"X has more than one column named {repeated[0]!r}.")
+        raise ValueError(f"{label} has more than one column named {repeated[0]!r}.")
     if isinstance(X, pd.DataFrame):
         columns = [_from_pandas(series) for _, series in X.items()]
     else:

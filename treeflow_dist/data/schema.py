@@ -131,6 +131,11 @@ class Schema:
     def categories(self) -> list[Field]:
         return [each for each in self.fields if each.kind == "category"]
 
+    def describe(self) -> pd.DataFrame:
+        """How each column is read, indexed by its name."""
+        kinds = {"kind": [each.kind for each in self.fields]}
+        return pd.DataFrame(kinds, index=pd.Index(self.names, name="column"))
+
     def encode(self, frame: Frame) -> Table:
         frame = self._match(frame)
 

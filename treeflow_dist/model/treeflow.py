@@ -11,7 +11,7 @@ import torch
 from torch.distributions import constraints
 
 from .. import ranks
-from ..data.folds import copies, make_folds
+from ..data.folds import make_folds
 from ..data.observations import Observations
 from ..data.schema import Schema
 from ..data.target import Support, Target
@@ -143,9 +143,7 @@ class TreeFlow(Network):
         if held_out is not None and not len(held_out):
             raise ValueError("validation has no rows.")
         check_enough(data.weight)
-        if groups is None and (cv is None or isinstance(cv, int)):
-            groups = copies(data)
-        folds = make_folds(data.low, groups, cv, self.seed)
+        folds = make_folds(X, data.frame, data.low, groups, cv, self.seed)
         members = folds.splits if self._parts.has_members else 1
 
         draft = Network().to(device or self._like.device, self._like.dtype)
