@@ -1,11 +1,16 @@
 """The code in the README, the manual and the tutorials runs, with shortened fits."""
 
+import inspect
 import re
 import runpy
+from functools import wraps
 from pathlib import Path
 
 import matplotlib.pyplot as plt
 import pytest
+import torch
+
+from treeflow_dist import NeuroTreeClassifier, NeuroTreeRegressor, TreeFlow
 
 ROOT = Path(__file__).parents[1]
 BLOCK = re.compile(r"^```python\n(.*?)^```", re.DOTALL | re.MULTILINE)  # sketches are marked `py`
@@ -16,29 +21,60 @@ PAGES = [
 ]
 
 
+def with_few_steps(constructor):
+    @wraps(constructor)
+    def shortened(*arguments, **options):
+        call = inspect.signature(constructor).bind(*arguments, **options)
+        call.arguments["max_steps"] = 10
+        constructor(*call.args, **call.kwargs)
+
+    return shortened
+
+
 @pytest.fixture(autouse=True)
-def shortened(monkeypatch, tmp_path):
+def predictions(monkeypatch, tmp_path):
+    """Shortens the fits, and collects what each call of a `TreeFlow` returns."""
+    for kind in (TreeFlow, NeuroTreeClassifier, NeuroTreeRegressor):
+        monkeypatch.setattr(kind, "__init__", with_few_steps(kind.__init__))
     monkeypatch.setenv("QUICK", "1")
-    monkeypatch.setattr("treeflow_dist.nn.training.MAX_STEPS", 10)
-    monkeypatch.setattr("treeflow_dist.experts.anchors.MAX_TREES", 20)
     monkeypatch.setattr(plt, "show", lambda: plt.gcf().canvas.draw())
     monkeypatch.chdir(tmp_path)
-    yield
+    collected = []
+
+    @wraps(TreeFlow.forward)
+    def recorded(*arguments, forward=TreeFlow.forward, **options):
+        collected.append(forward(*arguments, **options))
+        return collected[-1]
+
+    monkeypatch.setattr(TreeFlow, "forward", recorded)
+    yield collected
     plt.close("all")
 
 
+def check(predictions):
+    """The code got as far as predicting, and the first and last predictions can be drawn from."""
+    assert predictions, "no TreeFlow made a prediction"
+    for d in (predictions[0], predictions[-1]):
+        assert torch.isfinite(d.sample()).all()
+
+
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_page(page):
-    names = {}
-    exec("\n".join(BLOCK.findall(page.read_text())), names)
-    assert any(
-        getattr(value, "__module__", "").startswith("treeflow_dist") for value in names.values()
-    )
+def test_page(page, predictions):
+    exec("\n".join(BLOCK.findall(page.read_text())), {})
+    check(predictions)
 
 
 @pytest.mark.parametrize(
     "script", sorted(ROOT.glob("tutorials/*.py")), ids=lambda script: script.name
 )
-def test_tutorial(script):
+def test_tutorial(script, predictions):
     runpy.run_path(script)
+    check(predictions)
     assert plt.get_fignums()
+
+
+def test_a_page_that_only_imports_fails(tmp_path, predictions):
+    page = tmp_path / "page.md"
+    page.write_text("```python\nfrom treeflow_dist import TreeFlow\n```\n")
+    with pytest.raises(AssertionError, match="no TreeFlow"):
+        test_page(page, predictions)

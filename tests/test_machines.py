@@ -89,11 +89,11 @@ def test_a_training_step_never_reads_a_value_back():
     model = copy.deepcopy(sloped_model())
     features = model.featurize(X[:50])
     model.to("meta").train().requires_grad_()
-    optimizer = Soap(model.named_parameters(), decay=0.1)
+    optimizer = Soap(model.parameters(), weight_decay=0.1)
     for _ in range(2):  # the second step renews the optimiser's bases
         model(features).log_prob(torch.empty(50, device="meta")).mean().backward()
         assert all(weight.grad.is_meta for weight in model.parameters())
-        optimizer.step(0.01)
+        optimizer.step()
 
 
 @needs_cuda

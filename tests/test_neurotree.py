@@ -51,6 +51,15 @@ def test_the_sharp_limit_is_a_hard_tree_with_finite_gradients(layer, x):
     assert all(grad.isfinite().all() for grad in grads)
 
 
+def test_a_large_batch_gives_what_its_parts_give():
+    torch.manual_seed(0)
+    layer, x = NeuroTree(3, 2, depth=4, trees=64).double(), torch.randn(2100, 3).double()
+    forced = torch.randint(-1, 2, (2100, 64, 4))
+    for method in (layer, layer.leaf_weights):
+        parts = map(method, x.split(100), forced.split(100))
+        assert_close(method(x, forced), torch.cat(list(parts)))
+
+
 def test_second_derivatives(layer, x):
     assert torch.autograd.gradgradcheck(layer, x.requires_grad_())
 

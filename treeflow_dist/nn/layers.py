@@ -12,6 +12,10 @@ class MemberLinear(nn.Module):
 
     The weights may have leading dimensions, as Pyro's priors give them; these broadcast against the
     rows.
+
+    Examples:
+        >>> MemberLinear(5, 3, 2)(torch.ones(5, 10, 3)).shape
+        torch.Size([5, 10, 2])
     """
 
     def __init__(self, members: int, in_features: int, out_features: int, gain: float = 1) -> None:
@@ -21,7 +25,8 @@ class MemberLinear(nn.Module):
         self.bias = nn.Parameter(torch.zeros(members, out_features))
 
     def forward(self, x: Tensor) -> Tensor:
-        weight, bias = self.weight, self.bias
+        weight = self.weight  # read once: under a prior, each read may be a new draw
+        bias = self.bias
         if weight.dim() > 3 or bias.dim() > 2:
             out = torch.einsum("k...i,...koi->...ko", x, weight) + bias
             return out.movedim(-2, 0)
@@ -35,11 +40,16 @@ class MemberBag(nn.Module):
 
     Embeddings start at zero, so an index that training never met adds nothing. Training drops whole
     slots at random.
+
+    Examples:
+        >>> MemberBag(5, indexes=9, width=2, dropout=0.5)(torch.tensor([[0, 4, 8]])).shape
+        torch.Size([5, 1, 2])
     """
 
     def __init__(self, members: int, indexes: int, width: int, dropout: float) -> None:
         super().__init__()
-        self.shape, self.dropout = (members, width), dropout
+        self.shape = (members, width)
+        self.dropout = dropout
         self.table = nn.Parameter(torch.zeros(indexes, members * width))
 
     def forward(self, indexes: Tensor) -> Tensor:

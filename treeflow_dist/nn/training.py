@@ -11,23 +11,53 @@ from torch import Tensor, nn
 
 from .. import ranks
 from ..numerics.progress import progress_bar
-from .soap import Soap
+from .soap import Soap, parameter_groups
 
 History = dict[str, list[float]]
 
-CHECKS, PATIENCE = 16, 3  # validations in a full run, and how many in a row may fail to improve
-CHECK_ROWS = 4096
-MAX_STEPS = 6000
-AVERAGING = 0.03  # the newest step's share in the moving average of the weights
+CHECK_ROWS = 4096  # the most rows that a validation scores
 
 
 class Schedule(NamedTuple):
-    """The peak learning rate, the weight decay, and how the steps and batches grow with rows."""
+    """How `train` proceeds.
+
+    Steps and batches both grow with the root of the rows, so the work grows linearly.
+
+    Attributes:
+        rate: The peak learning rate.
+        decay: The weight decay.
+        length: A factor on the number of steps.
+        batch: The rows that a batch gains per unit of that root.
+        longest: The most steps, however many rows there are.
+        checks: The number of validations in a full run.
+        patience: How many of them in a row may fail to improve.
+        averaging: The newest step's share in the moving average of the weights.
+        max_rotated: The longest side of a matrix that SOAP rotates. With 0, it is AdamW.
+
+    Examples:
+        >>> Schedule(rate=0.01, decay=0.1).steps(2500)
+        400
+    """
 
     rate: float
     decay: float
     length: float = 1
     batch: float = 2
+    longest: int = 6000
+    checks: int = 16
+    patience: int = 3
+    averaging: float = 0.03
+    max_rotated: int = 256
+
+    def steps(self, rows: int) -> int:
+        return min(int(self.length * (200 + 4 * rows**0.5)), self.longest)
+
+    def batch_rows(self, rows: int) -> int:
+        return int(min(100 + self.batch * rows**0.5, 2048))
+
+    def rate_at(self, step: int, steps: int) -> float:
+        """A short warm-up, the peak rate until half-way, and a linear fall."""
+        return self.rate * min(step / 10, 1, 2 * (1 - step / steps) + 0.02)
 
 
 def some_rows(weights: Tensor, limit: int | None = CHECK_ROWS) -> Tensor:
@@ -39,7 +69,8 @@ def some_rows(weights: Tensor, limit: int | None = CHECK_ROWS) -> Tensor:
 class _Objective(nn.Module):
     def __init__(self, module: nn.Module, loss: Callable[[Tensor], Tensor]) -> None:
         super().__init__()
-        self.module, self.forward = module, loss
+        self.module = module
+        self.forward = loss
 
 
 def _batches(rows: Tensor, size: int) -> Iterator[Tensor]:
@@ -63,16 +94,20 @@ def train(
 
     If it is `interruptible`, Ctrl-C ends the training and not the program.
     """
-    # Steps and batches both grow with the root of the rows, so the work grows linearly.
-    root = ranks.on_all_shards(len(rows), sum) ** 0.5
-    steps = max_steps or min(int(schedule.length * (200 + 4 * root)), MAX_STEPS)
-    batches = _batches(rows, int(min(100 + schedule.batch * root, 2048)) // ranks.count() + 1)
+    all_rows = ranks.on_all_shards(len(rows), sum)
+    steps = max_steps or schedule.steps(all_rows)
+    batches = _batches(rows, schedule.batch_rows(all_rows) // ranks.count() + 1)
     objective = ranks.synchronised(_Objective(module.requires_grad_().train(), loss))
-    optimizer = Soap(module.named_parameters(), schedule.decay)
-    weights = [parameter.data for parameter in optimizer.parameters]
+    optimizer = Soap(
+        parameter_groups(module), weight_decay=schedule.decay, max_rotated=schedule.max_rotated
+    )
+    weights = [parameter.data for parameter in module.parameters()]
     average = [weight.clone() for weight in weights]
     history: History = {"step": [], "train": [], "validation": []}
-    best, best_loss, stale, losses = average, inf, 0, list[Tensor]()
+    losses: list[Tensor] = []
+    best = average
+    best_loss = inf
+    stale = 0
 
     def validate() -> float:
         live = [weight.clone() for weight in weights]
@@ -89,11 +124,14 @@ def train(
             for step in range(1, steps + 1):
                 value = objective(next(batches))
                 value.backward()
-                optimizer.step(schedule.rate * min(step / 10, 1, 2 * (1 - step / steps) + 0.02))
-                torch._foreach_lerp_(average, weights, max(AVERAGING, 4 / (step + 3)))
+                for group in optimizer.param_groups:
+                    group["lr"] = schedule.rate_at(step, steps)
+                optimizer.step()
+                optimizer.zero_grad()
+                torch._foreach_lerp_(average, weights, max(schedule.averaging, 4 / (step + 3)))
                 losses.append(value.detach())
                 bar.update()
-                if step % max(steps // CHECKS, 15) and step not in (1, steps):
+                if step % max(steps // schedule.checks, 15) and step not in (1, steps):
                     continue
                 # The optimizer drops gradients that are not finite; the median tolerates a few.
                 recent = float(ranks.mean(torch.stack(losses).nan_to_num(inf, inf, inf).median()))
@@ -103,11 +141,12 @@ def train(
                     raise FloatingPointError(f"The loss stopped being finite by step {step}.")
                 stale = 0 if held_out < best_loss - 1e-4 else stale + 1
                 if held_out < best_loss:
-                    best, best_loss = [weight.clone() for weight in average], held_out
+                    best = [weight.clone() for weight in average]
+                    best_loss = held_out
                 for name, entry in zip(history, (step, recent, held_out), strict=True):
                     history[name].append(entry)
                 bar.set_postfix(validation=best_loss)
-                if stale == PATIENCE:
+                if stale == schedule.patience:
                     break
     except KeyboardInterrupt:
         if best_loss == inf or not interruptible:
@@ -133,11 +172,13 @@ def train_on_folds(
         trains, tests: `(members, rows)` weights.
     """
     like = next(module.parameters())
-    training, testing = (torch.from_numpy(each).to(like) for each in (trains, tests))
+    training = torch.from_numpy(trains).to(like)
+    testing = torch.from_numpy(tests).to(like)
     checked = some_rows(testing)
 
     def weighted(rows: Tensor, weights: Tensor) -> Tensor:
-        return loss(rows, weights[:, rows] / weights[:, rows].sum().clamp(min=1e-30))
+        chosen = weights[:, rows]
+        return loss(rows, chosen / chosen.sum().clamp(min=1e-30))
 
     with ranks.alone():
         return train(
