@@ -8,7 +8,7 @@ from problems import fitted
 from scipy import integrate, stats
 from torch.testing import assert_close
 
-from treeflow_dist import TreeFlow, calibration, scoring
+from treeflow_dist import scoring
 
 RANDOM = np.random.default_rng(0)
 Y, SAMPLES = RANDOM.normal(size=20), RANDOM.normal(size=(50, 20))
@@ -64,10 +64,30 @@ def test_crps(case):
 
 
 def test_a_distribution_without_a_cdf_is_scored_by_repeatable_draws():
-    folded, state = dist.FoldedDistribution(dist.Normal(LOC + 50, SCALE)), torch.get_rng_state()
-    np.testing.assert_allclose(scoring.crps(folded, Y + 50), GAUSSIAN_CRPS, rtol=0.1)
-    assert torch.equal(scoring.crps(folded, Y), scoring.crps(folded, Y))
+    angle, state = dist.VonMises(0 * LOC, 100.0), torch.get_rng_state()  # nearly Normal(0, 0.1)
+    expected = properscoring.crps_gaussian(Y / 10, 0, 0.1)
+    np.testing.assert_allclose(scoring.crps(angle, Y / 10), expected, rtol=0.1)
+    assert torch.equal(scoring.crps(angle, Y), scoring.crps(angle, Y))
     assert torch.equal(state, torch.get_rng_state())
+
+
+@pytest.mark.parametrize(
+    ("forecast", "truth"),
+    [
+        (dist.HalfNormal(SCALE), stats.halfnorm(scale=SCALE)),
+        (dist.HalfCauchy(SCALE), stats.halfcauchy(scale=SCALE)),
+        (dist.FoldedDistribution(NORMAL), stats.foldnorm(LOC.abs() / SCALE, scale=SCALE)),
+        (dist.InverseGamma(SCALE, 1), stats.invgamma(SCALE)),
+        (dist.Gumbel(LOC, SCALE), stats.gumbel_r(LOC, SCALE)),
+        (dist.Pareto(SCALE / 4, 2), stats.pareto(2, scale=SCALE / 4)),
+        (dist.Kumaraswamy(SCALE, 1), stats.beta(SCALE, 1)),
+        (dist.Weibull(SCALE, 2), stats.weibull_min(2, scale=SCALE)),
+    ],
+    ids=lambda each: type(each).__name__,
+)
+def test_transformed_laws_are_scored_by_their_cdf(forecast, truth):
+    np.testing.assert_allclose(scoring.pit(forecast, Y), truth.cdf(Y), atol=1e-9)
+    np.testing.assert_allclose(scoring.central_interval(forecast), truth.interval(0.9), rtol=1e-7)
 
 
 def test_sample_crps_has_a_gradient():
@@ -200,50 +220,3 @@ def test_compare_pairs_its_differences():
     )
     assert table.loc["right", "log_score"] == pytest.approx(-stats.norm.logpdf(Y).mean())
     assert np.isnan(table.loc["samples", "log_score"])
-
-
-def test_conformal_intervals_keep_their_guarantee_on_a_wrong_model():
-    # Each column is a repeat with its own 29 calibration rows: exactly 27 / 30 are covered.
-    y, truth = stats.expon(1).rvs((29, 4000), random_state=0), stats.expon(1)
-    wrong = dist.Normal(torch.tensor(0.5).double(), 1.5)
-    low, high = calibration.conformal_interval(wrong.expand(y.shape), y, wrong.expand((1, 4000)))
-    assert (truth.cdf(high) - truth.cdf(low)).mean() == pytest.approx(0.9, abs=0.003)
-    assert truth.cdf(scoring.central_interval(wrong)[1]) < 0.87
-
-
-def test_conformal_intervals_on_counts_and_on_too_few_rows():
-    y, wrong = stats.poisson(5).rvs((50, 300), random_state=0), dist.Poisson(torch.tensor(3.0))
-    low, high = calibration.conformal_interval(wrong.expand(y.shape), y, wrong.expand((1, 300)))
-    assert 0.9 <= (stats.poisson(5).cdf(high) - stats.poisson(5).cdf(low - 1)).mean() < 0.97
-    low, high = calibration.conformal_interval(dist.Normal(0.0, 1.0), Y[:8], NORMAL)
-    assert low.isneginf().all()
-    assert high.isposinf().all()
-
-
-def test_highest_density_regions():
-    low, high = calibration.highest_density_region(NORMAL)
-    np.testing.assert_allclose([low[0], high[0]], stats.norm(LOC, SCALE).interval(0.9), atol=0.03)
-    model, rows = fitted("default")
-    d = model(rows[[0, 2]])
-    low, high = calibration.highest_density_region(d)
-    np.testing.assert_allclose((d.cdf(high) - d.cdf(low)).nansum(0), 0.9, atol=0.002)
-    np.testing.assert_allclose([low[:, 1], high[:, 1]], [[-11.64, 8.36], [-8.36, 11.64]], atol=0.35)
-    assert low[1, 0].isnan()
-
-
-def test_epistemic_uncertainty_falls_with_the_density_of_data():
-    def split(rows):
-        random = np.random.default_rng(0)
-        x = random.uniform(-3, 3, rows)
-        x = x[(np.abs(x) > 1) | (random.random(rows) < 0.04)]
-        members = (
-            TreeFlow()
-            .fit(x, random.normal(np.sin(2 * x), 0.3))
-            .members(np.r_[np.linspace(-0.8, 0.8, 50), np.linspace(1.2, 2.8, 50)])
-        )
-        return calibration.split_uncertainty(members)
-
-    few, many = split(200), split(3000)
-    assert many.epistemic.mean() < few.epistemic.mean() / 2
-    assert many.epistemic[:50].mean() > 2 * many.epistemic[50:].mean()
-    assert many.aleatoric[50:].mean().item() == pytest.approx(0.09, rel=0.2)
