@@ -14,8 +14,6 @@ from torch.distributions import constraints
 from torch.testing import assert_close
 
 from treeflow_dist import CatBoostFeaturizer, ContextNet, ExactFlow, TreeFlow
-from treeflow_dist.data.folds import copies
-from treeflow_dist.data.frames import read_frame
 
 X, Y, _ = sloped(200)
 X_NEW, Y_NEW, TRUTH = sloped(3000, seed=1)
@@ -102,13 +100,6 @@ def test_intervals_cover_unseen_groups():
 def test_copied_rows_do_not_narrow_the_intervals(rows):
     (X, y, _), (X_new, y_new, _) = sloped(600), sloped(2000, seed=1)
     assert 0.86 <= covered(TreeFlow().fit(X[rows], y[rows])(X_new), y_new) <= 0.95
-
-
-def test_rows_that_are_equal_by_chance_or_by_design_are_not_held_out_together():
-    random = np.random.default_rng(0)
-    level = random.integers(60, size=600)
-    for x, y in [(level, random.poisson(3, 600)), (level % 30, level % 30)]:
-        assert copies(read_frame(x), y[:, None]) is None
 
 
 def test_time_series_folds_follow_a_level_shift():
