@@ -3,10 +3,12 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
+from problems import quick, shop
 from scipy import stats
-from torch.distributions import MultivariateNormal, Normal
+from sksurv.nonparametric import kaplan_meier_estimator
+from torch.distributions import Exponential, MultivariateNormal, Normal
 
-from treeflow_dist import plots
+from treeflow_dist import explain, plots
 
 X = torch.linspace(2, -2, 30).double()
 
@@ -61,6 +63,49 @@ def test_joint_density_outlines_the_central_half(ax, sampled):
     ]
     radius = np.linalg.norm(contours.get_paths()[-1].vertices, axis=1).mean()
     assert radius == pytest.approx(stats.rayleigh.median(), abs=0.1)
+
+
+def test_calibration_plots_allow_for_censoring(ax):
+    life = np.random.default_rng(0).exponential(1, 4000)
+    y, upper = life.clip(max=1), np.where(life > 1, np.inf, life)
+    plots.pit_histogram(Exponential(1.0), y, y_upper=upper, ax=ax)
+    np.testing.assert_allclose([bar.get_height() for bar in ax.patches[1:]], 1, atol=0.15)
+    curve = plots.reliability(Exponential(1.0), y, y_upper=upper, ax=ax).lines[-1]
+    np.testing.assert_allclose(curve.get_ydata(), curve.get_xdata(), atol=0.03)
+
+
+def test_density_hatches_a_censored_interval(ax):
+    hatched = plots.density(Normal(0.0, 1.0), [1.0], y_upper=[np.inf], ax=ax).collections[-1]
+    x = hatched.get_paths()[0].vertices[:, 0]
+    assert 1 <= x.min() < 1.05 < 3 < x.max()
+
+
+def test_survival_draws_each_group_beside_kaplan_meier(ax):
+    random = np.random.default_rng(0)
+    rate, died = np.tile([2.0, 0.5], 50), random.random(100) < 0.7
+    y, groups = random.exponential(1 / rate).round(1), np.tile([r"b $\nope$", "_a"], 50)
+    upper = np.where(died, y, np.inf)
+    plots.survival(Exponential(torch.tensor(rate)), y, y_upper=upper, groups=groups, ax=ax)
+    observed, predicted = (line.get_xydata() for line in ax.lines[:2])  # "_a" sorts first
+    np.testing.assert_allclose(observed[1:].T, kaplan_meier_estimator(died[1::2], y[1::2]))
+    np.testing.assert_allclose(predicted[:, 1], np.exp(-0.5 * predicted[:, 0]))
+    assert len(ax.get_legend().get_texts()) == 4
+    with pytest.raises(ValueError, match="on the right only"):
+        plots.survival(Exponential(1.0), y, y_upper=y + 1, ax=ax)
+
+
+def test_fan_along_draws_numbers_times_and_categories(ax):
+    rows, y = shop(200)
+    rows["town"] = rows.town.replace("Lima", r"$\nope$")
+    model = quick().fit(rows, y)
+    for column, step in {"size": 1, "day": 1, "town": 3}.items():
+        ax.clear()
+        median = plots.fan_along(model, rows, column, ax=ax).lines[0].get_ydata()
+        np.testing.assert_allclose(
+            median[::step], explain.quantiles_along(model, rows, column)[0.5], atol=1e-5
+        )
+        ax.figure.canvas.draw()
+    assert [label.get_text() for label in ax.get_xticklabels()][1:] == ["New York", "Oslo"]
 
 
 def test_history_marks_the_best_step(ax):

@@ -5,7 +5,7 @@ from torch.distributions import Distribution as _Distribution
 # Importing Pyro and zuko switches argument validation on and off for the whole process.
 _validate_args = _Distribution._validate_args
 
-from . import calibration, scoring
+from . import calibration, explain, scoring
 from .distributions.univariate import TreeFlowDistribution
 from .estimators import NeuroTreeClassifier, NeuroTreeRegressor, TreeFlowRegressor
 from .features.context import ContextNet
@@ -33,5 +33,6 @@ __all__ = [
     "TreeFlowDistribution",
     "TreeFlowRegressor",
     "calibration",
+    "explain",
     "scoring",
 ]
