@@ -1,14 +1,11 @@
+# Zensical builds the site from this file: see `make docs`.
 site_name: treeflow_dist
 site_description: Probabilistic regression on tables
-strict: true
 use_directory_urls: false
-exclude_docs: "*.py"
-hooks: [docs/run_tutorials.py]
 validation:
-  omitted_files: warn
-  anchors: warn
+  invalid_links: true
+  invalid_link_anchors: true
 theme:
-  name: material
   font: false
   palette: {primary: teal}
   features: [content.code.copy, navigation.sections, navigation.footer]

@@ -78,3 +78,10 @@ def test_a_page_that_only_imports_fails(tmp_path, predictions):
     page.write_text("```python\nfrom treeflow_dist import TreeFlow\n```\n")
     with pytest.raises(AssertionError, match="no TreeFlow"):
         test_page(page, predictions)
+
+
+def test_the_navigation_lists_every_page():
+    listed = re.findall(r"[\w/-]+\.md", (ROOT / "mkdocs.yml").read_text())
+    pages = [page.name for page in ROOT.glob("docs/*.md")]
+    tutorials = [f"tutorials/{script.stem}.md" for script in ROOT.glob("tutorials/[0-9]*.py")]
+    assert sorted(listed) == sorted(pages + tutorials)

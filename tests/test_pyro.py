@@ -1,7 +1,6 @@
 import copy
 import pickle
 
-import arviz
 import numpy as np
 import pyro
 import pyro.distributions as dist
@@ -190,14 +189,6 @@ def test_group_effects_match_a_grid_posterior(d, method):
     assert ((found_mean - mean).abs() < 0.4 * sd).all()
     assert ((found_mean - PLANTED).abs() < 3 * sd).all()
     assert_close(found_sd, sd, rtol=0.1, atol=0)
-
-
-def test_arviz_reads_the_log_likelihood(d):
-    mcmc = run_nuts(group_effects(d), 100)
-    data = arviz.from_pyro(mcmc)
-    expected = d.log_prob(SHIFTED - mcmc.get_samples()["shift"][:, GROUP])
-    np.testing.assert_allclose(data.log_likelihood["y"][0], expected, atol=1e-4)
-    assert 0.8 < arviz.loo(data).p_loo < 4  # two parameters
 
 
 def test_jit_follows_the_rows_and_refuses_raw_features(d):

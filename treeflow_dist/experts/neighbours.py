@@ -161,6 +161,7 @@ def _bins(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 def _pruned(paths: np.ndarray) -> np.ndarray:
     """Sorted paths, each ending where it parts from all others, to tell less about its row."""
     parting = np.frexp(paths[1:] ^ paths[:-1])[1] - 1  # the highest bit that differs
-    unused = np.minimum(np.append(parting, 64), np.append(64, parting)).clip(1).astype(np.int64)
+    padded = np.pad(parting.astype(np.int64), 1, constant_values=64)
+    unused = np.minimum(padded[1:], padded[:-1]).clip(1)
     pruned = (paths >> unused << unused) + (1 << (unused - 1))
     return np.maximum.accumulate(pruned)
