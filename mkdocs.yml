@@ -45,6 +45,8 @@ nav:
       - tables-and-targets.md
       - pyro.md
       - scoring.md
+      - survival.md
+      - explanations.md
       - differentiable-trees.md
       - scale-and-limits.md
       - file-format.md

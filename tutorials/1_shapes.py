@@ -12,8 +12,9 @@
 # %%
 import matplotlib.pyplot as plt
 import numpy as np
-import torch
+import pandas as pd
 from plotnine.data import faithful
+from sklearn.model_selection import PredefinedSplit
 from torch.distributions import Normal
 
 from treeflow_dist import TreeFlow, calibration, plots
@@ -58,12 +59,13 @@ print("modes:", d.modes(k=2)[0][:, 2].numpy().round(1))
 # how does the answer change if someone did time it? The table has 272 eruptions and ships
 # with plotnine.
 #
-# A missing value is information like any other, so we hide the duration in a third of the rows and
-# let the model learn what that case looks like.
+# A missing value is information like any other, so we show the model each eruption twice: with its
+# duration, and with a blank. The two copies share a fold, so that neither gives the other away.
 
 # %%
-X = faithful[["eruptions"]].mask(random.random((len(faithful), 1)) < 1 / 3)
-geyser = TreeFlow().fit(X, faithful.waiting)
+both = pd.concat([faithful, faithful.assign(eruptions=np.nan)])
+folds = PredefinedSplit(both.index % 5)
+geyser = TreeFlow().fit(both[["eruptions"]], both.waiting, cv=folds)
 
 cases = geyser({"eruptions": [np.nan, 2.0, 4.5]})
 ax = plots.density(cases, labels=["not timed", "lasted 2 minutes", "lasted 4.5 minutes"])
@@ -72,19 +74,19 @@ plt.show()
 
 # %% [markdown]
 # Short eruptions are followed by short waits and long ones by long waits. Not knowing which it was
-# leaves two likely answers, and the average wait lies between them. The most likely 80% of the
+# leaves two likely answers, and the average wait lies between them. The most likely 75% of the
 # outcomes makes this concrete:
 
 # %%
-low, high = calibration.highest_density_region(cases[0], level=0.8)
+low, high = calibration.highest_density_region(cases[0], level=0.75)
 print(f"mean wait: {cases.mean[0]:.0f} minutes")
-print("likeliest 80%:", " or ".join(f"{a:.0f} to {b:.0f}" for a, b in zip(low, high, strict=True)))
+print("likeliest 75%:", " or ".join(f"{a:.0f} to {b:.0f}" for a, b in zip(low, high, strict=True)))
 
 # %% [markdown]
 # Any other question is one call away. Is there time for an hour's lunch?
 
 # %%
-chance = 1 - cases.cdf(torch.tensor(60.0))
+chance = 1 - cases.cdf(60.0)
 for case, p in zip(["not timed", "short", "long"], chance, strict=True):
     print(f"{case:>10}: {p:.0%} chance that you are back in time")
 

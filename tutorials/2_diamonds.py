@@ -13,7 +13,7 @@ import torch
 from plotnine.data import diamonds
 from torch.distributions import ExpTransform, TransformedDistribution
 
-from treeflow_dist import TreeFlow, plots, scoring
+from treeflow_dist import TreeFlow, explain, plots, scoring
 
 stones = diamonds.sample(frac=1, random_state=1)
 X, log_price = stones[["carat", "cut", "color", "clarity", "depth", "table"]], np.log(stones.price)
@@ -24,10 +24,13 @@ model = TreeFlow().fit(X[:20_000], log_price[:20_000])
 # ## Densities, intervals and modes
 #
 # Prices vary by factors, so we modelled their logarithm. The result is an ordinary torch
-# distribution, and torch can turn it back into dollars. Dashed lines are the real prices.
+# distribution, and torch can turn it back into dollars. Among the stones of about a carat we pick
+# one that the model is sure about, a typical one and a doubtful one. Dashed lines are real prices.
 
 # %%
-shown = X_test.query("0.9 <= carat <= 1.1").head(3)
+candidates = X_test.query("0.9 <= carat <= 1.1")
+by_spread = model(candidates).stddev.argsort().numpy()
+shown = candidates.iloc[by_spread[[0, len(by_spread) // 2, -1]]]
 d, prices = model(shown), stones.price[shown.index]
 labels = [f"{row.carat} ct, {row.color}, {row.clarity}" for row in shown.itertuples()]
 plots.density(TransformedDistribution(d, ExpTransform()), prices, labels)
@@ -44,15 +47,16 @@ print(
 # ## A decision that needs the whole distribution
 #
 # Suppose that a buyer's limit is a draw from the stone's price distribution. If you ask more, the
-# sale fails and a wholesaler pays you 80% of the median. Asking more earns more, but less often:
+# sale fails and a dealer pays you 95% of the median. Asking more earns more, but less often:
 
 # %%
-asks = torch.linspace(0.75, 1.25, 101).double()[:, None]  # as multiples of the median
+DEALER = 0.95
+asks = torch.linspace(0.9, 1.5, 121).double()[:, None]  # as multiples of the median
 
 
 def expected_revenue(d):
     sells = 1 - d.cdf(d.icdf(0.5) + asks.log())
-    return sells * asks + (1 - sells) * 0.8
+    return sells * asks + (1 - sells) * DEALER
 
 
 revenue = expected_revenue(d)
@@ -62,10 +66,13 @@ ax.scatter(asks[revenue.argmax(0)], revenue.amax(0), color="black", zorder=3)
 ax.set(xlabel="asking price / median", ylabel="expected revenue / median")
 ax.legend()
 plt.show()
+print(
+    "Best asking prices, as multiples of the median:", asks[revenue.argmax(0), 0].numpy().round(2)
+)
 
 # %% [markdown]
-# The best asking price is not the median, and it differs from stone to stone with the shape of the
-# distribution. Does that hold up against real prices?
+# The less sure the price, the more you should ask: the dealer limits your loss, and a wide
+# distribution leaves room for a generous buyer. Does that hold up against real prices?
 
 # %%
 every = model(X_test)
@@ -74,33 +81,24 @@ for name, ask in {
     "the median": 1.0,
     "the best price": asks[expected_revenue(every).argmax(0), 0],
 }.items():
-    print(f"Asking {name} earns {torch.where(limit >= ask, ask, 0.8).mean():.1%} of the median.")
+    print(f"Asking {name} earns {torch.where(limit >= ask, ask, DEALER).mean():.1%} of the median.")
 
 # %% [markdown]
 # ## What drives the spread?
 #
-# Feature importance usually explains the mean. Shuffle one column at a time and watch the predicted
-# median and the interval's width separately, and you see two different rankings.
+# Feature importance usually explains the mean. `explain.contributions` shares any summary of the
+# distribution out among the columns, so we can ask about the median and the interval's width apart.
 
 
 # %%
-def median_and_width(rows):
-    low, median, high = model(rows).quantiles([0.05, 0.5, 0.95])
-    return torch.stack([median, (high - low).log()])
+def median_and_width(d):
+    low, median, high = d.quantiles([0.05, 0.5, 0.95])
+    return torch.stack([median, high - low], -1)
 
 
-before, random = median_and_width(X_test), np.random.default_rng(0)
-changes = {
-    column: (
-        median_and_width(X_test.assign(**{column: random.permutation(X_test[column])})) - before
-    )
-    .abs()
-    .mean(1)
-    .numpy()
-    for column in X
-}
-changes = pd.DataFrame(changes, ["median", "width"]).T
-(changes / changes.sum()).sort_values("width").plot.barh(xlabel="share of the total change")
+why = explain.contributions(model, X_test[:100], background=X_test, of=median_and_width)
+sizes = pd.DataFrame(np.abs(why.values).mean(0), why.feature_names, ["median", "width"])
+(sizes / sizes.sum()).sort_values("width").plot.barh(xlabel="share of the contributions")
 plt.show()
 
 # %% [markdown]

@@ -7,6 +7,7 @@
 # %%
 import matplotlib.pyplot as plt
 import numpy as np
+import pandas as pd
 import torch
 from catboost import CatBoostRegressor
 from plotnine.data import diamonds
@@ -68,7 +69,7 @@ print(table[["crps", "crps_diff", "crps_diff_se", "log_score", "coverage"]].roun
 # ## Reading a PIT histogram
 #
 # The probability integral transform is the forecast's `cdf` at the outcome. If the forecast is
-# calibrated, that is uniform, and the bars end inside the grey band.
+# calibrated, that is uniform, and nearly all bars end inside the grey band.
 
 # %%
 figure, axes = plt.subplots(1, 3, figsize=(10, 3.2), sharey=True, layout="constrained")
@@ -99,5 +100,20 @@ for name, model in {"TreeFlow": treeflow, "CatBoost": catboost}.items():
         print(f"{name}, {kind:>9}: covers {covered:.1%} with mean width {(high - low).mean():.3f}")
 
 # %% [markdown]
+# That guarantee is an average over all stones, and can hide a kind that is served badly. The naive
+# forecast shows it plainly. With `groups`, the guarantee holds for each kind.
+
+# %%
+size = pd.cut(X.carat, [0, 0.5, 1.5, np.inf], labels=["small", "medium", "large"])
+naive, covered = forecasts["naive"], {}
+for kind, labels in {
+    "overall": {},
+    "by size": {"groups": size[calibrate], "new_groups": size[test]},
+}.items():
+    low, high = calibration.conformal_interval(naive, y[calibrate], naive, 0.9, **labels)
+    covered[kind] = ((low <= observed) & (observed <= high)).numpy()
+print(pd.DataFrame(covered, size[test]).groupby("carat", observed=True).mean().round(2))
+
+# %% [markdown]
 # **To take away:** rank forecasts by a proper score and diagnose them by the PIT. Conformal
-# prediction fixes coverage on average, but only a better model makes the intervals narrower.
+# prediction fixes coverage, but only a better model makes valid intervals narrower.

@@ -10,7 +10,7 @@ import numpy as np
 from scipy import stats
 from torch.distributions import constraints
 
-from treeflow_dist import TreeFlow, plots
+from treeflow_dist import TreeFlow, plots, scoring
 
 random = np.random.default_rng(0)
 
@@ -78,15 +78,18 @@ def life(load):
     return stats.weibull_min(2.5, scale=12 - 8 * load)
 
 
-load = random.uniform(0, 1, 4000)
-failure, end_of_test = life(load).rvs(random_state=1), random.uniform(2, 16, 4000)
-seen, survived = np.minimum(failure, end_of_test), failure > end_of_test
-print(f"{survived.mean():.0%} of the parts outlived their test.")
+def life_test(parts):
+    load = random.uniform(0, 1, parts)
+    failure = life(load).rvs(random_state=random)
+    end_of_test = random.uniform(2, 16, parts)
+    return load, np.minimum(failure, end_of_test), np.where(failure > end_of_test, np.inf, failure)
+
+
+load, seen, upper = life_test(4000)
+print(f"{np.isinf(upper).mean():.0%} of the parts outlived their test.")
 
 naive = TreeFlow(support=constraints.positive).fit(load, seen)
-aware = TreeFlow(support=constraints.positive).fit(
-    load, seen, y_upper=np.where(survived, np.inf, seen)
-)
+aware = TreeFlow(support=constraints.positive).fit(load, seen, y_upper=upper)
 
 along = np.linspace(0.02, 0.98, 100)
 ax = plots.fan(along, aware(along), levels=[0.8])
@@ -99,6 +102,29 @@ ax.legend(frameon=False)
 plt.show()
 
 # %% [markdown]
+# With real parts there is no true line to draw, and the test rows are censored too. The scores need
+# `y_upper` as much as the fit does. Without it they prefer the model that is wrong:
+
+# %%
+load, seen, upper = life_test(2000)
+forecasts = {"ignores censoring": naive(load), "knows of it": aware(load)}
+print("Without y_upper:", scoring.compare(forecasts, seen).index[0])
+table = scoring.compare(forecasts, seen, y_upper=upper)
+print(table[["integrated_brier_score", "log_score", "concordance"]].round(3))
+
+# %% [markdown]
+# Concordance cannot tell them apart, since both rank the parts by load. The Kaplan-Meier curve,
+# which allows for censoring and needs no model, shows where the first goes wrong.
+
+# %%
+figure, axes = plt.subplots(1, 2, figsize=(10, 3.5), sharey=True, layout="constrained")
+groups = np.where(load < 0.5, "light load", "heavy load")
+for ax, (name, forecast) in zip(axes, forecasts.items(), strict=True):
+    plots.survival(forecast, seen, y_upper=upper, groups=groups, ax=ax)
+    ax.set(title=name, xlabel="years")
+plt.show()
+
+# %% [markdown]
 # **To take away:** all three cases are one idea. An observation is an interval of a hidden
 # continuous value, and its likelihood is that interval's probability. `d.log_prob_between(low,
-# high)` gives you the same quantity, for scoring or for Pyro.
+# high)` gives you the same quantity, for Pyro or a loss of your own.
