@@ -13,8 +13,8 @@ from torch.distributions import Distribution
 
 from .data.matching import check_aligned, group_labels
 from .marginals import Forecast, Marginals, pair, uncensored
+from .numerics.levels import checked_level
 from .numerics.tensors import grid
-from .scoring.scores import checked_level
 
 ABOVE_ANY_DENSITY = 1000  # added to a log-mass; float64 densities end at exp(710)
 

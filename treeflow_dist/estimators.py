@@ -25,10 +25,10 @@ from .model.network import NETWORK_ROWS
 from .model.parts import Factory
 from .model.treeflow import TreeFlow
 from .nn.training import Schedule, train_on_folds
+from .numerics.levels import checked_levels
 from .numerics.progress import progress_bar
 from .numerics.robust import robust_scale
 from .numerics.seeding import seeded
-from .scoring import checked_levels
 
 CPU = torch.device("cpu")
 SCHEDULE = Schedule(rate=0.01, decay=0.01, length=2)

@@ -23,9 +23,9 @@ from .data.frames import as_array
 from .data.matching import check_aligned, group_labels
 from .marginals import Forecast, Marginals, as_tensor, draw, log_prob, pair_censored
 from .marginals.forecasts import target_names
+from .numerics.levels import checked_levels
 from .numerics.tensors import grid
 from .scoring.events import right_censored
-from .scoring.scores import checked_levels
 
 BAND: dict[str, Any] = {"color": "0.88", "linewidth": 0, "zorder": 0}
 

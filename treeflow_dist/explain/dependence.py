@@ -8,7 +8,7 @@ import pandas as pd
 import torch
 
 from ..data.frames import as_array
-from ..scoring.scores import checked_levels
+from ..numerics.levels import checked_levels
 from .rows import Rows
 
 

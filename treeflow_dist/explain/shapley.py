@@ -12,8 +12,8 @@ import torch
 from ..data.frames import as_array
 from ..distributions.univariate import TreeFlowDistribution
 from ..marginals.forecasts import target_names
+from ..numerics.levels import checked_level
 from ..numerics.progress import progress_bar
-from ..scoring.scores import checked_level
 from .rows import BATCH_CELLS, Rows, read_table
 
 if TYPE_CHECKING:

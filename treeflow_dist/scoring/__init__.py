@@ -14,7 +14,6 @@ from .events import brier_score, concordance, integrated_brier_score
 from .scorers import Scorer, crps_scorer, log_scorer
 from .scores import (
     central_interval,
-    checked_levels,  # noqa: F401
     coverage,
     crps,
     energy_score,

@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.distributions import Distribution, Independent
 
 from ..marginals import Forecast, Marginals, draw, log_prob, pair, pair_censored, uncensored
+from ..numerics.levels import checked_level, checked_levels
 from ..numerics.tensors import grid
 
 
@@ -238,17 +239,6 @@ def rmse_at_k(forecast: Forecast, y: Any, k: int = 1) -> Tensor:
         5.0
     """
     return mode_error(forecast, y, k).square().nanmean().sqrt()
-
-
-def checked_levels(level: float | Sequence[float]) -> Tensor:
-    levels = torch.tensor(np.ravel(level), dtype=torch.float64)
-    if not ((levels > 0) & (levels < 1)).all():
-        raise ValueError(f"A level must lie between 0 and 1, such as 0.9; got {level}.")
-    return levels
-
-
-def checked_level(level: float) -> float:
-    return checked_levels(level).item()
 
 
 def by_row(values: Tensor) -> np.ndarray:
