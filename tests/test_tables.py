@@ -6,14 +6,13 @@ import polars as pl
 import pyarrow as pa
 import pytest
 import torch
-from hypothesis import given, settings
-from hypothesis import strategies as st
+from catboost import CatBoostRegressor
 from problems import nll, quick, shop, sloped
+from scipy import sparse
 from torch.testing import assert_close
 
-from treeflow_dist import TreeFlow
-from treeflow_dist.data.frames import read_frame
-from treeflow_dist.data.schema import Schema
+from treeflow_dist import CatBoostFeaturizer, TreeFlow
+from treeflow_dist.model import storage
 
 X, Y = shop(300)
 
@@ -46,6 +45,8 @@ FORMS = {
     ),
     "worded dates": lambda X: X.assign(day=X.day.dt.strftime("%d %b %Y")),
     "full width": lambda X: X.assign(town=X.town.str.replace("s", "ｓ")),
+    "sparse": lambda X: X.astype({"size": pd.SparseDtype(float)}),
+    "periods": lambda X: X.assign(day=X.day.dt.to_period("D")),
     "csv": lambda X: pd.read_csv(io.StringIO(X.to_csv(index=False))),
     "dict": lambda X: X.to_dict("list"),
     "records": lambda X: X.to_dict("records"),
@@ -79,6 +80,7 @@ def test_arrays_tensors_and_leading_dimensions():
     X, y, _ = sloped(120)
     model = quick().fit(torch.tensor(X), torch.tensor(y))
     assert torch.equal(model(X.reshape(2, 60, 3)).mean.flatten(), model(X.tolist()).mean)
+    assert torch.equal(model(sparse.csr_array(X)).mean, model(X).mean)
     masked = np.ma.masked_greater(X, 0.5)
     assert torch.equal(model(masked).mean, model(masked.filled(np.nan)).mean)
 
@@ -144,12 +146,13 @@ def test_callers_arrays_stay_untouched():
 
 
 SPOILED = {
-    "'size'.*'12 kg' is not a number": X.astype({"size": object}).assign(
+    "'size'.*'12 kg' has a unit": X.astype({"size": object}).assign(
         size=lambda X: X["size"].where(X.index != 5, "12 kg")
     ),
     "'size'.*decimal comma": X.assign(size=X["size"].astype(str).str.replace(".", ",")),
-    "'size'.*kg' is not a number": X.assign(size=X["size"].fillna(0).astype(str) + " kg"),
-    "'size'.*[0-9]-' has": X.assign(size=X["size"].fillna(0).abs().astype(str) + "-"),
+    "'size'.*[0-9]-' has brackets or a minus": X.assign(
+        size=X["size"].fillna(0).abs().astype(str) + "-"
+    ),
     "'day'.*ambiguous": X.assign(day=X.day.dt.strftime("%d/%m/%Y")),
     "more than one column named 'size'": pd.concat([X, X["size"]], axis=1),
     "'town'.*single values": X.assign(town=[[1]] * len(X)),
@@ -187,48 +190,36 @@ def test_wrongly_shaped_observations_are_refused(model, y):
         model(X).log_prob(y)
 
 
-def encoded(fit_values, new_values):
-    def frame(values):
-        return read_frame(pd.DataFrame({"c": pd.Series(values, dtype=object)}))
-
-    schema = Schema.infer(frame(fit_values))
-    return schema.fields[0], schema.encode(frame(new_values))
-
-
-CELLS = st.one_of(
-    st.none(),
-    st.floats(),
-    st.integers(),
-    st.booleans(),
-    st.text(max_size=6),
-    st.text("0123456789.,-e/ ", max_size=10),
-    st.datetimes(),
-    st.dates(),
-    st.decimals(allow_nan=False),
-    st.binary(max_size=3),
-)
+def test_a_column_of_one_value_and_infinity_is_used():
+    flag = np.arange(300) % 2
+    table, y = np.where(flag, np.inf, 5.0), 10 * flag + Y / 10
+    low, high = quick().fit(table, y)(np.array([[5.0], [np.inf]])).mean
+    assert high - low > 8
 
 
-@settings(derandomize=True, deadline=None, database=None, max_examples=300)
-@given(st.lists(CELLS, min_size=1, max_size=8), st.lists(CELLS, max_size=8))
-def test_any_column_is_encoded_or_named_in_an_error(fit_values, new_values):
-    try:
-        field, table = encoded(fit_values * 3, new_values)
-    except ValueError as error:
-        message = str(error)
-    else:
-        message = "Column 'c'"
-        assert len(table) == len(new_values)
-        for row, value in enumerate(new_values):
-            if field.kind == "number" and isinstance(value, float) and np.isfinite(value):
-                assert table.numbers[row, 0] == value
-    assert "Column 'c'" in message
+def test_a_weekly_cycle_goes_on_past_the_fitted_days():
+    days = pd.DataFrame({"day": pd.date_range("2024-01-01", periods=314)})
+    weekend = (days.day.dt.day_of_week > 4).to_numpy()
+    mean = quick().fit(days[:300], 10 * weekend[:300] + Y / 10)(days[300:]).icdf(0.5).numpy()
+    np.testing.assert_array_equal(mean > 5, weekend[300:])
 
 
-@settings(derandomize=True, deadline=None, database=None)
-@given(
-    st.lists(st.floats(allow_nan=False), min_size=1), st.sampled_from(["{!r}", " {!r} ", "{:.17E}"])
-)
-def test_numbers_survive_being_written_as_text(numbers, layout):
-    texts = [layout.format(number) for number in numbers]
-    assert encoded(texts, texts)[1].numbers[:, 0].tolist() == numbers
+def test_a_wrapped_model_gets_its_levels_as_it_knows_them(tmp_path):
+    random = np.random.default_rng(0)
+    levels = {"size": ["M", "m", "L", "NA", "None"], "zip": ["02134", "10001", "00501"]}
+    table = pd.DataFrame({name: random.choice(each, 300) for name, each in levels.items()})
+    y = random.normal(table.apply(lambda column: column.factorize()[0]).sum(axis=1))
+    own = CatBoostRegressor(
+        10, depth=3, cat_features=[0, 1], one_hot_max_size=9, allow_writing_files=False, silent=True
+    ).fit(table, y)
+    TreeFlow(CatBoostFeaturizer(own), max_steps=1).fit(table, y).save(tmp_path / "model")
+    model = TreeFlow.load(tmp_path / "model")
+    for served in (table, table.astype({"zip": int})):
+        leaves = model.featurize(served).leaves.numpy() - model.featurizer.leaf_offsets[:-1]
+        np.testing.assert_array_equal(leaves, own.calc_leaf_indexes(table))
+
+
+def test_more_level_names_than_a_safetensors_header_holds_are_saved(tmp_path):
+    state = {"levels": ["x" * 1000] * 101_000}
+    storage.write(tmp_path / "model", state)
+    assert storage.read(tmp_path / "model") == (storage.VERSION, state)

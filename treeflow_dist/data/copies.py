@@ -12,7 +12,7 @@ from scipy.sparse import coo_array
 from scipy.sparse.csgraph import connected_components
 
 from .frames import Column, Frame
-from .parsing import distinct
+from .levels import distinct
 
 MAX_SHARE = 0.1  # a row that makes up more of the table is a common one, and not a copy
 MAX_VARIANTS = 3  # values that more distinct rows share do not single out a row

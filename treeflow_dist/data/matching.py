@@ -9,8 +9,9 @@ import narwhals as nw
 import numpy as np
 import pandas as pd
 
-from .frames import as_array, read_frame
-from .parsing import distinct, level_name, read_numbers, to_numbers
+from .frames import read_column, read_frame
+from .levels import distinct, level_value
+from .parsing import read_numbers, to_numbers
 
 
 def column_names(values: Any) -> list[str] | None:
@@ -130,10 +131,10 @@ def group_labels(groups: Any, rows: int) -> tuple[np.ndarray, list[str]]:
         >>> group_labels([7.0, "b", "7", "B"], 4)
         (array([0, 1, 0, 1]), ['7', 'b'])
     """
-    values = as_array(groups).reshape(-1)
+    values = read_column(groups)
     if len(values) != rows:
         raise ValueError(f"groups has {len(values)} values, but X has {rows} rows.")
     positions, uniques = distinct("groups", values)
-    merged, names = pd.factorize(np.array([level_name(value) for value in uniques], dtype=object))
+    merged, names = pd.factorize(np.array([level_value(value) for value in uniques], dtype=object))
     codes, used = pd.factorize(merged[positions])
     return codes, names[used].tolist()

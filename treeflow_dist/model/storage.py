@@ -14,6 +14,7 @@ from torch import Tensor
 FORMAT, VERSION = "treeflow_dist", 2
 MAX_FILE_BYTES = 2**31
 TENSOR = "__tensor__"
+STATE = "state"
 
 
 def _checksum(description: str, tensors: dict[str, Tensor]) -> str:
@@ -37,11 +38,11 @@ def write(path: str | os.PathLike[str], state: dict[str, Any]) -> None:
         tensors[name] = value.detach().cpu().clone(memory_format=torch.contiguous_format)
         return {TENSOR: name}
 
-    description = json.dumps(state, default=set_aside)
-    metadata = {"format": FORMAT, "version": str(VERSION), "state": description}
-    content = safetensors.torch.save(
-        tensors, metadata | {"sha256": _checksum(description, tensors)}
-    )
+    # The JSON is a tensor too, since a header holds only 100 MB, which level names can exceed.
+    description = bytearray(json.dumps(state, default=set_aside), "ascii")
+    tensors[STATE] = torch.frombuffer(description, dtype=torch.uint8)
+    metadata = {"format": FORMAT, "version": str(VERSION), "sha256": _checksum("", tensors)}
+    content = safetensors.torch.save(tensors, metadata)
     if len(content) > MAX_FILE_BYTES:
         raise ValueError(
             f"The model needs {len(content):,} bytes; the limit is {MAX_FILE_BYTES:,}."
@@ -67,7 +68,7 @@ def read(path: str | os.PathLike[str]) -> tuple[int, dict[str, Any]]:
             metadata = file.metadata() or {}
             if metadata.get("format") != FORMAT:
                 raise ValueError(f"{path} is not a TreeFlow model file.")
-            if metadata.get("version") not in map(str, range(1, VERSION + 1)):
+            if metadata.get("version") not in [str(each) for each in range(1, VERSION + 1)]:
                 raise ValueError(
                     f"{path} has format version {metadata.get('version')}, and this release reads "
                     f"versions 1 to {VERSION}. Upgrade treeflow_dist."
@@ -75,9 +76,13 @@ def read(path: str | os.PathLike[str]) -> tuple[int, dict[str, Any]]:
             tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
     except safetensors.SafetensorError as error:
         raise ValueError(f"{path} is truncated, or is not a TreeFlow model file: {error}") from None
-    if metadata.get("sha256") != _checksum(metadata.get("state", ""), tensors):
+    in_header = metadata.get(STATE, "")  # where format 1 has its JSON
+    if metadata.get("sha256") != _checksum(in_header, tensors):
         raise ValueError(f"{path} is damaged: its checksum does not match.")
-    return int(metadata["version"]), json.loads(
-        metadata["state"],
+    version = int(metadata["version"])
+    if (version == 1) != bool(in_header):
+        raise ValueError(f"{path} is damaged: its content is not of format version {version}.")
+    return version, json.loads(
+        in_header or tensors[STATE].numpy().tobytes(),
         object_hook=lambda item: tensors[item[TENSOR]] if TENSOR in item else item,
     )
