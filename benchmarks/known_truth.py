@@ -7,7 +7,6 @@ from scipy import stats
 from benchmarks.peers import quantile_forest
 from benchmarks.protocols import Split
 from benchmarks.publish import publish
-from benchmarks.variants import VARIANTS
 from treeflow_dist import TreeFlow
 
 TEST_ROWS = 4000
@@ -65,16 +64,18 @@ def run_case(name, rows, columns, law):
         y[0] = 1e9
     X = X.rename(columns=str)
     split = Split(X[:rows], y[:rows], X[rows:], y[rows:], ["group"] if "group" in X else [], 0)
-    ours, forest = (
-        fit(split)(split.X_test, split.y_test) for fit in (VARIANTS["treeflow"], quantile_forest)
-    )
-    gap = f"{(ours['nll'] + truth.logpdf(y)[rows:]).mean():.3f}" if has_density else ""
-    covered = np.mean((ours["low"] <= y[rows:]) & (y[rows:] <= ours["high"]))
+    d = TreeFlow().fit(split.X, split.y, progress=False)(split.X_test)
+    forest = quantile_forest(split)(split.X_test, split.y_test)
+    gap = ""
+    if has_density:
+        gap = f"{truth.logpdf(y)[rows:].mean() - d.log_prob(split.y_test).mean():.3f}"
+    low, high = d.interval(0.9)
+    covered = np.mean((low.numpy() <= split.y_test) & (split.y_test <= high.numpy()))
     return {
         "Case": name,
         "NLL above the truth": gap,
         "90% coverage": f"{covered:.1%}",
-        "CRPS": f"{ours['crps'].mean():.4g}",
+        "CRPS": f"{d.crps(split.y_test).mean():.4g}",
         "quantile-forest's CRPS": f"{forest['crps'].mean():.4g}",
     }
 

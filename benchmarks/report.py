@@ -1,270 +1,205 @@
-"""Tabulate and plot the accuracy results: python -m benchmarks.report"""
+"""Tabulate and plot the accuracy results: python -m benchmarks.report --data FOLDER"""
+
+import argparse
+from pathlib import Path
 
 import matplotlib.pyplot as plt
 import numpy as np
 import pandas as pd
-from scipy.stats import gmean
+from matplotlib.ticker import LogLocator, NullFormatter, StrMethodFormatter
 
-from benchmarks.accuracy import RESULTS
+from benchmarks.accuracy import KEY, RESULTS
+from benchmarks.protocols import paper_sets
 from benchmarks.publish import PAGE, publish
 from benchmarks.variants import ABLATIONS
 
-NAMES = {
-    "treeflow": "TreeFlow",
+OURS = {"treeflow": "TreeFlow", "neighbours": "With neighbours"}
+PEERS = {
+    "realmlp": "RealMLP",
     "catboost": "CatBoost",
     "ngboost": "NGBoost",
+    "catboost_no_search": "CatBoost, no search",
+    "ngboost_no_search": "NGBoost, no search",
     "quantile_forest": "quantile-forest",
+    "lightgbm": "LightGBM",
+    "lightgbmlss": "LightGBMLSS",
     "treeffuser": "Treeffuser",
-    "paper": "`paper()`",
 }
-PEERS = list(NAMES)[1:]
-NONE = float("nan")
-# NLL: the paper's own, the best published, and our goal. Then the paper's best RMSE.
-PUBLISHED = pd.DataFrame.from_dict(
-    {
-        "concrete": (3.02, 2.75, 2.58, 3.97),
-        "energy": (0.85, 0.37, 0.10, 0.35),
-        "kin8nm": (-1.03, -1.29, -1.34, 0.09),
-        "naval": (-5.54, -5.87, -6.30, 0.00),
-        "power": (2.65, 2.60, 2.38, 3.35),
-        "protein": (2.02, 1.95, 1.82, 3.92),
-        "wine": (NONE, NONE, NONE, 0.60),
-        "yacht": (0.72, 0.05, -0.40, 0.50),
-        "avocado": (-0.47, -0.47, -0.74, 0.1624),
-        "bigmart": (-0.08, -0.10, -0.24, 0.2274),
-        "diamonds": (-1.94, -1.94, -2.10, 0.0403),
-        "diamonds2": (-2.14, -2.14, -2.28, 0.0398),
-        "laptop": (-0.74, -0.97, -1.15, 0.0848),
-        "pakwheels": (NONE,) * 4,
-        "sydney": (-0.66, -0.66, -0.75, 0.1518),
-        "parkinsons": (5.26, 5.26, 4.80, NONE),
-        "windturbine": (-2.57, -2.57, -3.80, NONE),
-        "scm20d": (NONE,) * 4,
-    },
-    orient="index",
-    columns=["paper", "best", "goal", "rmse"],
-)
-SETS = list(PUBLISHED.index)
-results = pd.read_json(RESULTS, lines=True, dtype={"split": int}).set_index("split")
+NAMES = OURS | PEERS | {"released": "TreeFlow 0.1", "neurotree": "`NeuroTreeFeaturizer`"}
+# Mean NLL over all splits: the TreeFlow paper's own, and the best in it or in later work.
+PUBLISHED = {
+    "concrete": (3.02, 2.75),
+    "energy": (0.85, 0.37),
+    "kin8nm": (-1.03, -1.29),
+    "naval": (-5.54, -5.87),
+    "power": (2.65, 2.60),
+    "protein": (2.02, 1.95),
+    "yacht": (0.72, 0.05),
+    "avocado": (-0.47, -0.47),
+    "bigmart": (-0.08, -0.10),
+    "diamonds": (-1.94, -1.94),
+    "diamonds2": (-2.14, -2.14),
+    "laptop": (-0.74, -0.97),
+    "sydney": (-0.66, -0.66),
+    "parkinsons": (5.26, 5.26),
+    "windturbine": (-2.57, -2.57),
+}
 
 
-def runs(method, name, timed=False):
-    return results[
-        (results.method == method) & (results.set == name) & (results.timed | (not timed))
-    ]
+class Results:
+    def __init__(self, path):
+        records = pd.read_json(path, lines=True, dtype={"split": int}, precise_float=True)
+        self.records = records.drop_duplicates(KEY, keep="last")
+
+    def table(self, score, small, timed=False):
+        """One score, with a row for each set and split, and a column for every known method."""
+        records = self.records.reindex(columns=[*KEY, score])
+        chosen = records[(records.set.str.startswith("small/") == small) & (records.timed == timed)]
+        table = chosen.pivot(index=["set", "split"], columns="method", values=score)
+        return table.reindex(columns=[*NAMES, *ABLATIONS]).astype(float)
 
 
 def number(value, layout):
     return "" if np.isnan(value) else format(value, layout).replace("-", "−")
 
 
-def spread(values, layout):
-    deviation = f" ± {values.std():{layout.replace('4g', '2g')}}" if values.count() > 1 else ""
-    return number(values.mean(), layout) + deviation
+def geometric_mean(values):
+    return np.exp(np.log(values).mean())
 
 
-def paired(method, name, score):
-    """A method's scores and ours, on the splits and rows that both were run on."""
-    score = "crps_subset" if (method, score) == ("treeffuser", "crps") else score
-    theirs, ours = (
-        runs(method, name)[score].dropna().align(runs("treeflow", name)[score], join="inner")
-    )
-    return theirs.mean(), ours.mean(), len(theirs)
+def small_crps(results, data):
+    """CRPS by table and method. Two columns come from the data folder, which has all tables."""
+    crps = results.table("crps", small=True).droplevel("split")
+    listed = pd.read_csv(data / "small" / "crps.csv", index_col="table").add_prefix("small/", 0)
+    return crps.reindex(listed.index).assign(realmlp=listed.realmlp, released=listed.released)
 
 
-def likelihood(name):
-    ours, published = runs("treeflow", name), PUBLISHED.loc[name]
-    missed = " (missed)" if ours.nll.mean() > published.goal else ""
-    row = {
-        "Set": name,
-        "Splits": len(ours),
-        "TreeFlow": spread(ours.nll, ".3f"),
-        "Goal": number(published.goal, ".2f") + missed,
-    }
-    row |= {
-        "Best published": number(published.best, ".2f"),
-        "The paper": number(published.paper, ".2f"),
-    }
-    return row | {
-        NAMES[peer]: number(runs(peer, name).nll.mean(), ".2f")
-        for peer in ("catboost", "ngboost", "paper")
-    }
+def fit_times(results, score, timed):
+    """Each method's geometric mean, over the tables that all of them were timed on."""
+    times = results.table(score, small=True, timed=timed)[[*OURS, *PEERS]].dropna(axis=1, how="all")
+    return geometric_mean(times.dropna()).reindex(NAMES)
 
 
-def crps_ratios():
-    return pd.DataFrame(
-        {
-            peer: {name: np.divide(*paired(peer, name, "crps")[:2]) for name in SETS}
-            for peer in PEERS
+def small_summary(results, crps):
+    relative = geometric_mean(crps.div(crps.realmlp, axis=0))
+    coverage = results.table("coverage", small=True)
+    cpu = fit_times(results, "fit_cpu_s", timed=False)
+    wall = fit_times(results, "fit_s", timed=True)
+    for method in relative[list(NAMES)].dropna().sort_values().index:
+        pairs = crps[[method, "treeflow"]].dropna().to_numpy()
+        wins = f"{(pairs[:, 1] < pairs[:, 0]).sum()} of {len(pairs)}"
+        complete = coverage[method].count() == crps[method].count()
+        row = {
+            "Method": NAMES[method],
+            "Tables": crps[method].count(),
+            "Relative CRPS": f"{relative[method]:.3f}",
+            "TreeFlow's is lower on": wins if len(pairs) and method != "treeflow" else "",
+            "90% coverage": number(coverage[method].mean(), ".1%") if complete else "",
+            "Fit (CPU s)": number(cpu[method], ".1f"),
         }
-    )
+        yield row | ({"Fit (wall s)": number(wall[method], ".1f")} if wall.count() else {})
 
 
-def crps_table(ratios):
-    def cell(ratio, splits):
-        return (
-            ""
-            if np.isnan(ratio)
-            else f"{'**' * int(ratio < 1)}{ratio:.3f}{'**' * int(ratio < 1)} ({splits})"
-        )
+def small_tables(crps):
+    shown = crps[[*OURS, *PEERS]].dropna(axis=1, how="all")
+    for name, row in shown.iterrows():
+        ratios = row.drop("realmlp") / row.realmlp
+        cells = {NAMES[method]: number(ratio, ".2f") for method, ratio in ratios.items()}
+        yield {"Table": name.removeprefix("small/"), "RealMLP's CRPS": f"{row.realmlp:.4g}"} | cells
 
-    for name in SETS:
-        cells = {
-            NAMES[peer]: cell(ratios.loc[name, peer], paired(peer, name, "crps")[2])
-            for peer in PEERS
+
+def realmlp_check(results, crps):
+    here = results.table("crps", small=True).droplevel("split").realmlp.dropna()
+    for name, score in here.items():
+        listed = crps.realmlp[name]
+        yield {
+            "Table": name.removeprefix("small/"),
+            "Here": f"{score:.4g}",
+            "Listed": f"{listed:.4g}",
         }
-        yield {"Set": name, "TreeFlow's CRPS": spread(runs("treeflow", name).crps, ".4g")} | cells
-    yield {"Set": "Geometric mean"} | {
-        NAMES[peer]: number(np.exp(np.log(ratios[peer]).mean()), ".3f") for peer in PEERS
-    }
 
 
-def points(name):
-    ours = runs("treeflow", name)
-    row = {
-        "Set": name,
-        "RMSE": spread(ours.rmse, ".4g"),
-        "The paper's best": number(PUBLISHED.rmse[name], "g"),
-    }
-    row |= {f"RMSE@{k}": number(ours[f"rmse@{k}"].mean(), ".4g") for k in (1, 2)}
-    return row | {NAMES[peer]: number(runs(peer, name).rmse.mean(), ".4g") for peer in PEERS}
-
-
-def by_method(score, layout, timed=False):
-    for name in SETS:
-        means = {
-            NAMES[method]: number(runs(method, name, timed)[score].mean(), layout)
-            for method in NAMES
-        }
-        yield {"Set": name} | means
-
-
-def ablations():
-    names = results[results.method.isin(ABLATIONS)].set.unique()
+def ablations(results):
+    crps = results.table("crps", small=True)
+    nll = results.table("nll", small=True)
     for method in ABLATIONS:
-        row = {"Variant": method.replace("_", " ")}
-        for name in names:
-            (nll, our_nll, _), (crps, our_crps, _) = (
-                paired(method, name, score) for score in ("nll", "crps")
-            )
-            row[name] = f"{number(nll - our_nll, '+.3f')} / {number(crps / our_crps - 1, '+.1%')}"
+        ratios = (crps[method] / crps.treeflow).dropna()
+        if len(ratios):
+            yield {
+                "Variant": method.replace("_", " ").capitalize(),
+                "CRPS": number(geometric_mean(ratios) - 1, "+.1%"),
+                "NLL": number((nll[method] - nll.treeflow).mean(), "+.3f"),
+                "Worse CRPS on": f"{(ratios > 1).sum()} of {len(ratios)} tables",
+            }
+
+
+def paper_nll(results, names):
+    nll = results.table("nll", small=False)
+    for name in names:
+        if name in PUBLISHED and name in nll.index:
+            runs = nll.loc[name].dropna(subset="treeflow")
+            if len(runs):
+                own, best = PUBLISHED[name]
+                row = {"Set": name, "Splits": len(runs)}
+                row |= {OURS[key]: number(runs[key].mean(skipna=False), ".2f") for key in OURS}
+                yield row | {"Best published": number(best, ".2f"), "The paper": number(own, ".2f")}
+
+
+def paper_crps(results, names):
+    """Each method's CRPS over the defaults', on the splits and rows that both were run on."""
+    crps = results.table("crps", small=False)
+    subset = results.table("crps_subset", small=False)
+    methods = [method for method in [*OURS, *PEERS][1:] if crps[method].count()]
+    for name in names:
+        if name not in crps.index or not crps.loc[name].treeflow.count():
+            continue
+        ours = crps.loc[name].treeflow
+        row = {"Set": name, "Splits": ours.count(), "TreeFlow's CRPS": f"{ours.mean():.4g}"}
+        for method in methods:
+            scores = subset if method == "treeffuser" else crps
+            pairs = scores.loc[name][[method, "treeflow"]].dropna()
+            fewer = f" ({len(pairs)})" if 0 < len(pairs) < ours.count() else ""
+            ratio = pairs[method].mean() / pairs.treeflow.mean()
+            row[NAMES[method]] = number(ratio, ".2f") + fewer
         yield row
 
 
-def soft_trees():
-    for name in SETS:
-        if len(cold := runs("neurotree", name)):
-            warm = runs("softened", name).nll.reindex(cold.index)
-            row = {
-                "Set": name,
-                "Splits": len(cold),
-                "Cold start": spread(cold.nll, ".3f"),
-                "`from_catboost`": spread(warm, ".3f"),
-            }
-            yield row | {
-                "Default featurizer": number(paired("neurotree", name, "nll")[1], ".3f"),
-                "The paper": number(PUBLISHED.paper[name], ".2f"),
-            }
-
-
-def headline(ratios):
-    def total(method, name):
-        timed = runs(method, name, timed=True)
-        return (
-            timed.fit_s
-            + timed.predict_s * runs("treeflow", name).test_rows.mean() / timed.test_rows
-        ).mean()
-
-    def fit_time(method, name):
-        return runs(method, name, timed=True).fit_s.mean()
-
-    nll, best = (
-        pd.Series({name: runs("treeflow", name).nll.mean() for name in SETS}),
-        ratios.min(axis=1),
-    )
-    sizes = results[results.method == "treeflow"].groupby("set")[["train_rows", "test_rows"]].max()
-    large, sampled = (
-        sizes.index[sizes.sum(axis=1) >= 8000],
-        results[(results.method == "treeffuser") & results.timed].set.unique(),
-    )
-    coverage = pd.Series(
-        {
-            name: runs("treeflow", name).coverage.mean()
-            for name in sizes.index[sizes.test_rows >= 500]
-        }
-    )
-    rate = gmean(
-        [
-            runs("treeffuser", name, timed=True).eval("100 * test_rows / predict_s").mean()
-            for name in sampled
-        ]
-    )
-    rated = PUBLISHED.best.count()
-    lines = [
-        (
-            "Sets with NLL below the best published",
-            f"{(nll < PUBLISHED.best).sum()} of {rated}",
-            "all",
-        ),
-        ("Sets that reach the NLL goal", f"{(nll <= PUBLISHED.goal).sum()} of {rated}", "all"),
-        ("Sets with CRPS below every peer's", f"{(best > 1).sum()} of {len(best)}", "all"),
-        ("CRPS below each set's best peer, geometric mean", f"{1 - 1 / gmean(best):.1%}", "5%"),
-        ("The same, median", f"{1 - 1 / best.median():.1%}", ""),
-        (
-            "90% coverage, sets with 500 or more test rows",
-            f"{coverage.min():.1%} to {coverage.max():.1%}",
-            "88 to 92%",
-        ),
-        (
-            "Fit time over NGBoost's, sets of 8,000 or more rows",
-            f"{gmean([fit_time('treeflow', n) / fit_time('ngboost', n) for n in large]):.2f}",
-            "0.5",
-        ),
-        (
-            "Fit and CRPS, times faster than Treeffuser",
-            f"{gmean([total('treeffuser', n) / total('treeflow', n) for n in sampled]):.1f}",
-            "20",
-        ),
-        ("Treeffuser's draws a second", f"{rate:,.0f}", ""),
-    ]
-    return pd.DataFrame(lines, columns=["Measure", "Result", "Goal"])
-
-
-def plot(ratios):
-    figure, ax = plt.subplots(figsize=(8, 6), layout="constrained")
-    for peer, marker in zip(PEERS, "os^Dx", strict=True):
-        ax.scatter(
-            ratios[peer].clip(upper=2.5),
-            range(len(SETS)),
-            marker=marker,
-            alpha=0.8,
-            label=NAMES[peer].strip("`"),
-        )
-    ax.axvline(1, color="black", linewidth=1)
-    ax.set(
-        xscale="log",
-        xlabel="peer's CRPS / TreeFlow's (left of the line, the peer wins)",
-        ylim=(len(SETS), -1),
-    )
-    ax.set_xticks([0.8, 1, 1.25, 1.5, 2, 2.5], ["0.8", "1", "1.25", "1.5", "2", "2.5 or more"])
-    ax.set_yticks(range(len(SETS)), SETS)
-    ax.minorticks_off()
-    ax.grid(axis="y", color="0.92")
-    ax.set_axisbelow(True)
-    figure.legend(loc="outside upper center", ncols=5, frameon=False)
+def plot(results, crps):
+    relative = geometric_mean(crps.div(crps.realmlp, axis=0))
+    seconds = fit_times(results, "fit_cpu_s", timed=False).dropna()
+    figure, ax = plt.subplots(figsize=(7, 4), layout="constrained")
+    for method, time in seconds.items():
+        point = (time, relative[method])
+        colour = "teal" if method in OURS else "0.35"
+        ax.scatter(*point, color=colour, s=45)
+        offset = (7, -10) if method == "neighbours" else (7, 2)
+        ax.annotate(NAMES[method], point, offset, textcoords="offset points", color=colour)
+    ax.set(xscale="log", xlabel="CPU seconds to fit", ylabel="CRPS relative to RealMLP's")
+    ax.set_xlim(seconds.min() / 1.4, seconds.max() * 2.2)
+    ax.xaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
+    ax.xaxis.set_major_formatter(StrMethodFormatter("{x:g}"))
+    ax.xaxis.set_minor_formatter(NullFormatter())
+    ax.margins(y=0.1)
+    ax.spines[["top", "right"]].set_visible(False)
     figure.savefig(PAGE.with_name("crps.png"), dpi=120)
 
 
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--data", type=Path, required=True, help="the folder of Parquet files")
+    parser.add_argument("--results", type=Path, default=RESULTS)
+    options = parser.parse_args()
+    results = Results(options.results)
+    crps = small_crps(results, options.data)
+    names = paper_sets(options.data)
+    publish("small", small_summary(results, crps))
+    publish("small tables", small_tables(crps))
+    publish("realmlp", realmlp_check(results, crps))
+    publish("ablations", ablations(results))
+    publish("nll", paper_nll(results, names))
+    publish("crps", paper_crps(results, names))
+    plot(results, crps)
+
+
 if __name__ == "__main__":
-    ratios = crps_ratios()
-    publish("headline", headline(ratios))
-    publish("nll", map(likelihood, SETS))
-    publish("crps", crps_table(ratios))
-    publish("rmse", map(points, SETS))
-    publish("coverage", by_method("coverage", ".1%"))
-    publish("fit", by_method("fit_s", ".1f", timed=True))
-    publish("predict", by_method("predict_s", ".2f", timed=True))
-    publish("memory", by_method("peak_mb", ",.0f"))
-    publish("ablations", ablations())
-    publish("soft trees", soft_trees())
-    plot(ratios)
+    main()

@@ -1,5 +1,6 @@
 """Time and memory on large generated tables: python -m benchmarks.scale"""
 
+import argparse
 import tempfile
 import time
 from concurrent.futures import ProcessPoolExecutor
@@ -11,7 +12,8 @@ from scipy import stats
 from benchmarks.publish import publish
 from treeflow_dist import TreeFlow
 
-SHAPES = [(50_000, 20), (500_000, 20), (5_000_000, 20), (500_000, 90)]
+SHAPES = ["50000x20", "500000x20", "5000000x20", "500000x90"]
+QUERIES = ["log_prob", "cdf", "icdf", "mean", "mode", "crps"]
 
 
 def generate(rows, columns, seed):
@@ -37,7 +39,8 @@ def fit(rows, columns, path):
     X, y = generate(rows, columns, 0)[:2]
     started = time.perf_counter()
     model = TreeFlow().fit(X, y, progress=False)
-    seconds, peak = time.perf_counter() - started, gigabytes("VmHWM")
+    seconds = time.perf_counter() - started
+    peak = gigabytes("VmHWM")
     model.save(path)
     X, y, truth = generate(50_000, columns, 1)
     gap = truth.logpdf(y).mean() - model(X).log_prob(y).mean()
@@ -49,30 +52,42 @@ def fit(rows, columns, path):
     }
 
 
-def query(path, name):
+def query(path, columns, name):
     model = TreeFlow.load(path)
-    X, y = generate(1_000_000, 90, 2)[:2]
+    X, y = generate(1_000_000, columns, 2)[:2]
     Path("/proc/self/clear_refs").write_text("5")  # restarts the peak
-    before, started = gigabytes("VmRSS"), time.perf_counter()
+    before = gigabytes("VmRSS")
+    started = time.perf_counter()
     result = getattr(model(X), name)
     if callable(result):
         result(0.9 if name == "icdf" else y)
     return {
-        "Query": f"`model(X).{name}`",
+        "Query": f"`model(X).{name}`, {columns} columns",
         "Time (s)": f"{time.perf_counter() - started:.1f}",
         "Peak memory above the data (GB)": f"{gigabytes('VmHWM') - before:.2f}",
     }
 
 
-if __name__ == "__main__":
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--shapes", nargs="+", default=SHAPES, help="rows by columns: 50000x20")
+    parser.add_argument("--queries", nargs="*", default=QUERIES, help="put to the last model")
+    options = parser.parse_args()
+    fits = []
+    queries = []
     with (
         tempfile.TemporaryDirectory() as folder,
         ProcessPoolExecutor(1, max_tasks_per_child=1) as fresh,
     ):
-        path, fits, queries = Path(folder) / "last.treeflow", [], []
-        for shape in SHAPES:
-            fits.append(fresh.submit(fit, *shape, path).result())
+        path = Path(folder) / "last.treeflow"
+        for shape in options.shapes:
+            rows, columns = map(int, shape.split("x"))
+            fits.append(fresh.submit(fit, rows, columns, path).result())
             publish("scale", fits)
-        for name in ("log_prob", "cdf", "icdf", "mean", "mode", "crps"):
-            queries.append(fresh.submit(query, path, name).result())
+        for name in options.queries:
+            queries.append(fresh.submit(query, path, columns, name).result())
             publish("million", queries)
+
+
+if __name__ == "__main__":
+    main()
