@@ -1,22 +1,39 @@
 """Cooperation between the processes of `torchrun`. With one process, each helper does nothing."""
 
+import inspect
 import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any, TypeVar
 
+import torch
 from torch import Tensor, distributed, nn
 
 T = TypeVar("T")
 _ALONE = ContextVar("alone", default=False)
 
 
-def join(cuda: bool) -> None:
-    """Start the process group if `torchrun` launched this program and it has not done so."""
+def join(device: torch.device | str) -> torch.device:
+    """The device for this process to work on, with the process group started under `torchrun`.
+
+    There, `"cuda"` means this rank's own GPU. It is selected before the first collective, which
+    would otherwise run on the first GPU in every rank.
+    """
+    device = torch.device(device)
     launched = distributed.is_available() and distributed.is_torchelastic_launched()
-    if launched and int(os.environ["WORLD_SIZE"]) > 1 and not distributed.is_initialized():
-        distributed.init_process_group("nccl" if cuda else "gloo")
+    if not launched or int(os.environ["WORLD_SIZE"]) == 1:
+        return device
+    if device.type == "cuda":
+        if device.index is None:
+            # A program may have selected a GPU itself, or may show each rank only its own.
+            own = int(os.environ["LOCAL_RANK"]) % max(torch.cuda.device_count(), 1)
+            chosen = torch.cuda.current_device() if torch.cuda.is_initialized() else 0
+            device = torch.device("cuda", chosen or own)
+        torch.cuda.set_device(device)
+    if not distributed.is_initialized():
+        distributed.init_process_group("nccl" if device.type == "cuda" else "gloo")
+    return device
 
 
 @contextmanager
@@ -30,11 +47,13 @@ def alone() -> Iterator[None]:
 
 
 def count() -> int:
+    """The number of ranks that work together."""
     active = not _ALONE.get() and distributed.is_available() and distributed.is_initialized()
     return distributed.get_world_size() if active else 1
 
 
 def mean(value: Tensor) -> Tensor:
+    """The mean of a value over the ranks."""
     if count() > 1:
         value = value / count()
         distributed.all_reduce(value)
@@ -61,8 +80,11 @@ def on_all_shards(shard: Any, work: Callable[[list[Any]], T]) -> T:
 
 
 def synchronised(module: nn.Module) -> nn.Module:
+    """The module, with its gradients averaged over the ranks."""
     if count() == 1:
         return module
-    return nn.parallel.DistributedDataParallel(
-        module, broadcast_buffers=False, find_unused_parameters=True
-    )
+    wrapper = nn.parallel.DistributedDataParallel
+    # Buffers are equal on every rank and never change. Newer releases of torch rename the switch.
+    renamed = "forward_sync_buffers" in inspect.signature(wrapper).parameters
+    switch: dict[str, Any] = {"forward_sync_buffers" if renamed else "broadcast_buffers": False}
+    return wrapper(module, find_unused_parameters=True, **switch)

@@ -48,7 +48,8 @@ class Frame:
 
 def read_frame(X: Any, fitted_names: list[str] | None = None, label: str = "X") -> Frame:
     """Read a table. The fitted names tell a single row from a single column."""
-    if isinstance(X, np.ndarray | Tensor) and not getattr(X.dtype, "names", None):
+    is_array = isinstance(X, np.ndarray | Tensor) and not getattr(X.dtype, "names", None)
+    if is_array or sparse.issparse(X):
         return _read_array(X, fitted_names, label)
     if isinstance(X, pd.Series):
         is_row = fitted_names and (len(fitted_names) > 1 or fitted_names[0] in X.index)

@@ -8,6 +8,7 @@ from typing import Any
 import narwhals as nw
 import numpy as np
 import pandas as pd
+from scipy import sparse
 
 from .frames import read_column, read_frame
 from .levels import distinct, level_value
@@ -20,7 +21,7 @@ def column_names(values: Any) -> list[str] | None:
         names = list(values.columns)
     elif isinstance(values, pd.Series):
         names = [] if values.name is None else [values.name]
-    elif isinstance(values, Mapping):
+    elif isinstance(values, Mapping) and not sparse.issparse(values):
         names = list(values)
     elif isinstance(values, list) and values and isinstance(values[0], Mapping):
         names = list(dict.fromkeys(name for record in values for name in record))

@@ -146,8 +146,7 @@ class TreeFlow(Network):
         folds = make_folds(X, data.frame, data.low, groups, cv, self.seed)
         members = folds.splits if self._parts.has_members else 1
 
-        draft = Network().to(device or self._like.device, self._like.dtype)
-        ranks.join(draft._like.is_cuda)
+        draft = Network().to(ranks.join(device or self._like.device), self._like.dtype)
         with seeded(self.seed, draft._like.device):
             fitted = fit_featurizer(
                 self._parts.featurizer,
