@@ -7,6 +7,7 @@ A forecaster maps test rows and targets to per-row arrays: `crps`, `mean`, and t
 from dataclasses import replace
 
 import numpy as np
+import pandas as pd
 import properscoring
 from scipy import stats
 
@@ -16,15 +17,22 @@ SUBSET_ROWS = 200  # all that Treeffuser is scored on
 TREEFFUSER_DRAWS = 100
 
 
-def per_target(fit):
-    """Several targets get independent models."""
+def with_numbered_dates(X):
+    dates = X.select_dtypes("datetime")
+    return X.assign(**{name: pd.DatetimeIndex(dates[name]).to_julian_date() for name in dates})
+
+
+def adapted(fit):
+    """Dates become numbers, and several targets get independent models."""
 
     def fit_each(split):
-        if split.y.ndim == 1:
-            return fit(split)
-        fitted = [fit(replace(split, y=column)) for column in split.y.T]
+        split = replace(split, X=with_numbered_dates(split.X))
+        fitted = [fit(replace(split, y=column)) for column in np.atleast_2d(split.y.T)]
 
         def forecast(X, y):
+            X = with_numbered_dates(X)
+            if y.ndim == 1:
+                return fitted[0](X, y)
             parts = [each(X, column) for each, column in zip(fitted, y.T, strict=True)]
             return {key: np.stack([part[key] for part in parts], -1) for key in parts[0]}
 
@@ -45,7 +53,7 @@ def from_gaussian(fit):
 
         return forecast
 
-    return per_target(fitted)
+    return adapted(fitted)
 
 
 def from_quantiles(fit):
@@ -63,10 +71,10 @@ def from_quantiles(fit):
 
         return forecast
 
-    return per_target(fitted)
+    return adapted(fitted)
 
 
-@per_target
+@adapted
 def treeffuser(split):
     from treeffuser import Treeffuser
 

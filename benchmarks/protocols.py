@@ -73,7 +73,7 @@ def split_count(data: Path, name: str) -> int:
 def load_split(data: Path, name: str, split: int) -> Split:
     table = pd.read_parquet(data / f"{name}.parquet")
     if name.startswith("small/"):
-        text = list(table.select_dtypes(exclude=["number", "bool"]))
+        text = list(table.select_dtypes(exclude=["number", "bool", "datetime"]))
         entry = {"group": "small", "targets": ["target"], "categorical": text}
     else:
         entry = catalogue(data)[name]
