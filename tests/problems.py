@@ -50,7 +50,7 @@ def shop(rows, seed=0):
 
 def quick(**options):
     """For tests that need a fitted model more than a good one."""
-    options.setdefault("featurizer", CatBoostFeaturizer(trees=8, smooth=False))
+    options.setdefault("featurizer", CatBoostFeaturizer(trees=8, smooth=False, kernel=False))
     return TreeFlow(**{"max_steps": 20} | options)
 
 

@@ -3,7 +3,7 @@
 import inspect
 import re
 import runpy
-from functools import wraps
+from functools import partial, wraps
 from pathlib import Path
 
 import matplotlib.pyplot as plt
@@ -11,6 +11,7 @@ import pytest
 import torch
 
 from treeflow_dist import NeuroTreeClassifier, NeuroTreeRegressor, TreeFlow
+from treeflow_dist.experts.kernel import KernelSettings
 
 ROOT = Path(__file__).parents[1]
 BLOCK = re.compile(r"^```python\n(.*?)^```", re.DOTALL | re.MULTILINE)  # sketches are marked `py`
@@ -36,6 +37,8 @@ def predictions(monkeypatch, tmp_path):
     """Shortens the fits, and collects what each call of a `TreeFlow` returns."""
     for kind in (TreeFlow, NeuroTreeClassifier, NeuroTreeRegressor):
         monkeypatch.setattr(kind, "__init__", with_few_steps(kind.__init__))
+    short_kernel = partial(KernelSettings, steps=2, centres=32, max_rows=500)
+    monkeypatch.setattr("treeflow_dist.featurizers.frozen_trees.KernelSettings", short_kernel)
     monkeypatch.setenv("QUICK", "1")
     monkeypatch.setattr(plt, "show", lambda: plt.gcf().canvas.draw())
     monkeypatch.chdir(tmp_path)

@@ -24,7 +24,9 @@ from treeflow_dist import (
 
 X, Y, _ = sloped(800)
 X_NEW, Y_NEW, TRUTH = sloped(1000, seed=1)
-QUICK = TreeFlowRegressor(CatBoostFeaturizer(trees=4, smooth=False), cv=2, max_steps=3)
+QUICK = TreeFlowRegressor(
+    CatBoostFeaturizer(trees=4, smooth=False, kernel=False), cv=2, max_steps=3
+)
 SMALL = {"trees": 4, "depth": 2, "cv": 2, "max_steps": 60}
 
 

@@ -133,7 +133,9 @@ def test_other_inputs_are_held_at_each_rows_own():
 
 def test_a_regressor_of_several_targets():
     X, y, _ = sloped(200)
-    regressor = TreeFlowRegressor(CatBoostFeaturizer(trees=8, smooth=False), max_steps=5)
+    regressor = TreeFlowRegressor(
+        CatBoostFeaturizer(trees=8, smooth=False, kernel=False), max_steps=5
+    )
     regressor.fit(X, pd.DataFrame({"up": y, "down": X[:, 1] - y}))
     rows = sloped(3, seed=1)[0]
     found = explain.contributions(regressor, rows, evaluations=21)

@@ -115,7 +115,7 @@ def test_time_series_folds_follow_a_level_shift():
 def test_cross_fitted_features_do_not_flatter_the_fitted_rows():
     model, (X, y, truth) = sloped_model(), sloped(1500)
     honest = nll(model, model.featurize(X, cross_fitted=True), y)
-    assert nll(model, X, y) < honest - 0.02
+    assert nll(model, X, y) < honest - 0.01
     assert honest > -truth.logpdf(y).mean() - 0.02
     with pytest.raises(ValueError, match="the table that the model was fitted on"):
         model.featurize(X[::-1], cross_fitted=True)

@@ -4,12 +4,14 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
-from problems import covered, nll, quick, sloped
+from problems import covered, nll, quick
 from scipy.spatial import KDTree
+from sklearn.linear_model import Ridge
 
 from treeflow_dist import CatBoostFeaturizer, TreeFlow
 from treeflow_dist.data.frames import read_frame
-from treeflow_dist.experts.tree_inputs import TreeInputs
+from treeflow_dist.experts.inputs import Inputs
+from treeflow_dist.experts.neighbours import Neighbours
 
 
 def repeated(rows, seed, items=300):
@@ -20,26 +22,36 @@ def repeated(rows, seed, items=300):
     return catalogue[item, :6], random.normal(catalogue[item, 6], 0.1), item
 
 
+class OnlyNeighbours(CatBoostFeaturizer):
+    def new_experts(self):
+        return [Neighbours()]
+
+
+def neighbours_alone():
+    return TreeFlow(OnlyNeighbours(trees=0), max_steps=1)
+
+
+def forest(model):
+    return model.featurizer.blend.experts[0].forest
+
+
 def advice(model, X, fold=None):
-    trees = model.featurizer
-    inputs = TreeInputs(model._state.schema.encode(read_frame(X)), trees.scaler, trees.effects)
-    return trees.anchors.neighbours.advise(inputs, fold)
+    inputs = Inputs(model._state.schema.encode(read_frame(X)), model.featurizer.encoding)
+    return forest(model).advise(inputs, fold)
 
 
-@pytest.fixture
-def always_kept(monkeypatch):
-    monkeypatch.setattr("treeflow_dist.experts.anchors.MIN_REPEATS", 0)
+def with_neighbours(wanted=True):
+    return CatBoostFeaturizer(trees=8, smooth=False, kernel=False, neighbours=wanted)
 
 
 @pytest.fixture(scope="module")
 def remembering():
-    return quick(max_steps=150).fit(*repeated(900, 1)[:2])
+    return quick(featurizer=with_neighbours(), max_steps=150).fit(*repeated(900, 1)[:2])
 
 
 def test_repeated_rows_are_remembered(remembering):
     X, y, _ = repeated(2000, 2)
-    forgetful = CatBoostFeaturizer(trees=8, smooth=False, neighbours=False)
-    without = quick(featurizer=forgetful, max_steps=150).fit(*repeated(900, 1)[:2])
+    without = quick(featurizer=with_neighbours(False), max_steps=150).fit(*repeated(900, 1)[:2])
     assert nll(remembering, X, y) < nll(without, X, y) - 0.2
     assert 0.85 < covered(remembering(X), y) < 0.97
 
@@ -55,24 +67,26 @@ def test_neighbours_are_saved_and_ignore_the_batch(remembering, tmp_path):
     assert remembering(X[:0]).mean.shape == (0,)
 
 
-def test_a_model_keeps_no_targets_that_it_has_no_use_for():
-    X, y, _ = sloped(600)
-    assert TreeFlow(max_steps=1).fit(X, y).featurizer.anchors.neighbours is None
+def test_neighbours_that_earn_no_weight_are_dropped():
+    X = np.random.default_rng(0).normal(size=(300, 6))
+    featurizer = CatBoostFeaturizer(smooth=False, kernel=False, neighbours=True, experts=[Ridge()])
+    model = TreeFlow(featurizer, max_steps=1).fit(X, X.sum(1))
+    assert "neighbours" not in model.featurizer.expert_weights
 
 
-def test_the_nearest_row_is_about_as_near_as_an_exact_search_finds(always_kept):
+def test_the_nearest_row_is_about_as_near_as_an_exact_search_finds():
     X, new = np.random.default_rng(0).random((2, 2000, 3))
-    model = quick(max_steps=1).fit(X, X.sum(1))
-    targets = model.featurizer.anchors.neighbours.y[:, 0]
+    model = neighbours_alone().fit(X, X.sum(1))
+    targets = forest(model).y[:, 0]
     found = KDTree(targets[:, None]).query(advice(model, new).nearest)[1]
     assert np.linalg.norm(X[found] - new, axis=1).mean() < 1.3 * KDTree(X).query(new)[0].mean()
 
 
-def test_a_fitted_row_never_consults_itself_or_its_group(always_kept):
+def test_a_fitted_row_never_consults_itself_or_its_group():
     X, y, item = repeated(900, 1)
-    model = quick(max_steps=1).fit(X, y, groups=item)
+    model = neighbours_alone().fit(X, y, groups=item)
     (fold,) = model._state.folds.values()
-    targets = model.featurizer.anchors.neighbours.y[:, 0]
+    targets = forest(model).y[:, 0]
 
     def found(fold):
         return item[KDTree(targets[:, None]).query(advice(model, X, fold).nearest)[1]]
@@ -81,10 +95,10 @@ def test_a_fitted_row_never_consults_itself_or_its_group(always_kept):
     assert not (found(fold.numpy()) == item).any()
 
 
-def test_weights_decide_among_equal_rows_of_categories(always_kept):
-    level = np.tile(np.arange(20), 30)
+def test_weights_decide_among_equal_rows_of_categories():
+    level = np.tile(np.arange(60), 10)
     X, misleading = pd.DataFrame({"level": [f"level {i}" for i in level]}), np.arange(600) >= 300
-    y = np.where(misleading, -level, level) + np.random.default_rng(0).normal(0, 0.01, 600)
-    model = quick(max_steps=1).fit(X, y, sample_weight=np.where(misleading, 1e-6, 1))
-    trusted = model.featurizer.anchors.neighbours.y[:20]
+    y = np.where(misleading, -level, level) + np.random.default_rng(0).normal(0, 0.03, 600)
+    model = neighbours_alone().fit(X, y, sample_weight=np.where(misleading, 1e-6, 1))
+    trusted = forest(model).y[:20]
     np.testing.assert_allclose(advice(model, X[:20]).mean, trusted, atol=0.02)

@@ -19,9 +19,16 @@ def boost(
     weight: np.ndarray,
     train: np.ndarray,
     stop: np.ndarray | None = None,
+    errors: list[float] | None = None,
     **settings: Any,
 ) -> CatBoost | None:
-    """Fit on the `train` rows and stop early on the `stop` rows. None if nothing can be learned."""
+    """Fit on the `train` rows and stop early on the `stop` rows. None if nothing can be learned.
+
+    Args:
+        errors: A list to fill with the loss on the `stop` rows after each tree.
+    """
+    if not train.any():
+        return None
     varies = np.fmin.reduce(x[train], initial=np.inf) < np.fmax.reduce(x[train], initial=-np.inf)
     missing = np.isnan(x[train])
     if (
@@ -39,6 +46,8 @@ def boost(
     held_out = rows(stop) if stop is not None and stop.any() else None
     with _TRAINING:
         model.fit(rows(train), eval_set=held_out)
+    if errors is not None and held_out is not None:
+        errors += model.get_evals_result()["validation"][settings["loss_function"]]
     # CatBoost parses its training notes on every call, at 20 times the cost of predicting a row.
     notes = model.get_metadata()
     for key in list(notes):

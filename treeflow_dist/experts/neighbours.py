@@ -6,19 +6,64 @@ its neighbours. Unlike an exact search, this costs the same in any number of dim
 """
 
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import numpy as np
 import torch
 
 from ..features.contract import Examples
 from ..features.scaler import level_offsets
-from .tree_inputs import TreeInputs
+from .base import Expert, Hint, Prediction, Record
+from .inputs import Inputs
 
-TREES, REACH = 16, 2  # each tree votes for this many rows on either side of a path
-MAX_COLUMNS, BINS, HALVINGS = 24, 256, 12
-DEPTH, TIE_BITS = 52, 6  # with the tree's number above them, these fill a 64-bit path
+TREES = 16
+REACH = 2  # each tree votes for this many rows on either side of a path
+MAX_COLUMNS = 24
+BINS = 256
+HALVINGS = 12
+DEPTH = 52
+TIE_BITS = 6  # with the tree's number and its turns above them, these fill a 64-bit path
 CHUNK_ROWS = 1024
+MIN_REPEATS = 0.05  # the share of rows with exactly the nearest row's target that is worth a hint
+
+
+class Neighbours(Expert):
+    """A weighted mean of the nearest fitted rows' targets. It keeps every one of those targets.
+
+    Its hints are the `nearest` row's target, the neighbours' `spread`, and the trees' `agreement`.
+    """
+
+    kind = "neighbours"
+    forest: "Forest"
+
+    def fit(self, examples: Examples, inputs: Inputs) -> bool:
+        known = examples.folds.trains.T
+        if not inputs.encoding.importance.any() or known.sum(1).min() < 2 * REACH:
+            return False
+        self.forest = Forest.grow(examples, inputs, known)
+        if not examples.has_atoms:
+            nearest = self.forest.advise(inputs, examples.folds.tested).nearest
+            self.essential = bool((nearest == self.forest.y).mean() >= MIN_REPEATS)
+        return True
+
+    def predict(self, inputs: Inputs, fold: np.ndarray | None = None) -> Prediction:
+        advice = self.forest.advise(inputs, fold)
+        hints = {
+            "nearest": Hint("location", advice.nearest[:, None]),
+            "spread": Hint("spread", advice.spread[:, None]),
+            "agreement": Hint("share", advice.agreement[:, None]),
+        }
+        return Prediction(advice.mean[:, None], hints)
+
+    def to_record(self) -> Record:
+        return {"forest": {name: torch.tensor(each) for name, each in vars(self.forest).items()}}
+
+    @classmethod
+    def from_record(cls, record: Record) -> Self:
+        expert = cls()
+        arrays = {name: each.numpy(force=True) for name, each in record["forest"].items()}
+        expert.forest = Forest(**arrays)
+        return expert
 
 
 class Advice(NamedTuple):
@@ -31,7 +76,7 @@ class Advice(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Neighbours:
+class Forest:
     """A forest over binned numbers and category levels.
 
     Attributes:
@@ -54,20 +99,16 @@ class Neighbours:
     known: np.ndarray
 
     @classmethod
-    def grow(
-        cls,
-        examples: Examples,
-        inputs: TreeInputs,
-        y: np.ndarray,
-        importance: np.ndarray,
-        known: np.ndarray,
-    ) -> "Neighbours":
-        """`importance` has an entry for each number column, then for each category column."""
-        random, count = np.random.default_rng(examples.seed), inputs.standard.shape[1]
+    def grow(cls, examples: Examples, inputs: Inputs, known: np.ndarray) -> Self:
+        random = np.random.default_rng(examples.seed)
+        count = inputs.standard.shape[1]
+        importance = inputs.encoding.importance
         chosen = np.sort(np.argsort(-importance, kind="stable")[:MAX_COLUMNS])
-        numeric, categorical = chosen[chosen < count], chosen[chosen >= count] - count
+        numeric = chosen[chosen < count]
+        categorical = chosen[chosen >= count] - count
         binned = [_bins(inputs.numbers[:, column]) for column in numeric]
-        offsets, first_level = level_offsets(examples.table), BINS * len(numeric)
+        offsets = level_offsets(examples.table)
+        first_level = BINS * len(numeric)
         cells = [np.arange(BINS) + BINS * i for i in range(len(numeric))]
         cells += [np.arange(offsets[i], offsets[i + 1]) + first_level for i in categorical]
         turns = np.zeros((first_level + offsets[-1], TREES), np.int64)
@@ -82,7 +123,8 @@ class Neighbours:
                 side = (ranks[column] * 2 ** (halving + 1)).astype(np.int64) % 2
                 turns[cells[column], tree] |= side << (TIE_BITS + DEPTH - 1 - depth)
         edges = np.array([edges for edges, _ in binned], np.float32).reshape(-1, BINS - 1)
-        y, weight = y.astype(np.float32), examples.weight.astype(np.float32).clip(1e-30)
+        y = examples.y.astype(np.float32)
+        weight = examples.weight.astype(np.float32).clip(1e-30)
         no_leaves = np.zeros(0, np.int64)
         forest = cls(numeric, categorical, edges, turns, no_leaves, no_leaves, y, weight, known)
         # Equal rows lie in a different order in each tree, so that many of them get a vote.
@@ -92,21 +134,20 @@ class Neighbours:
         rows = (order % len(y)).astype(np.int32)
         return replace(forest, paths=_pruned(paths.ravel()[order]), rows=rows)
 
-    def advise(self, inputs: TreeInputs, fold: np.ndarray | None = None) -> Advice:
-        """Consult every fitted row, or those that each row's `fold` knows."""
+    def advise(self, inputs: Inputs, fold: np.ndarray | None = None) -> Advice:
+        """Consult the rows that the serving folds know, or that each row's `fold` knows."""
         if fold is None:
-            return self._advise(inputs, np.arange(len(inputs.levels)), self.paths, self.rows)
-        parts = []
-        for k in np.unique(fold):
-            known = self.known[k][self.rows]
-            asking = np.flatnonzero(fold == k)
-            parts.append(self._advise(inputs, asking, self.paths[known], self.rows[known]))
+            known = self.known[inputs.encoding.serving].max(0)
+            return self._advise(inputs, np.arange(len(inputs)), known)
+        asking = [(np.flatnonzero(fold == k), self.known[k]) for k in np.unique(fold)]
+        parts = [self._advise(inputs, *each) for each in asking]
         back = np.argsort(fold, kind="stable").argsort()
         return Advice(*(np.concatenate(each)[back] for each in zip(*parts, strict=True)))
 
-    def _advise(
-        self, inputs: TreeInputs, asking: np.ndarray, paths: np.ndarray, rows: np.ndarray
-    ) -> Advice:
+    def _advise(self, inputs: Inputs, asking: np.ndarray, known: np.ndarray) -> Advice:
+        leaves = slice(None) if known.all() else known[self.rows]
+        paths = self.paths[leaves]
+        rows = self.rows[leaves]
         places = _search(paths, self._paths(inputs, asking) + 2 ** (TIE_BITS - 1)).T
         size = len(rows) // TREES
         first = np.arange(TREES) * size
@@ -116,7 +157,7 @@ class Neighbours:
         parts = [self._count(windows[starts[i : i + CHUNK_ROWS]]) for i in chunks]
         return Advice(*map(np.concatenate, zip(*parts, strict=True)))
 
-    def _paths(self, inputs: TreeInputs, rows: np.ndarray | slice) -> np.ndarray:
+    def _paths(self, inputs: Inputs, rows: np.ndarray | slice) -> np.ndarray:
         """`(trees, rows)`."""
         bins = _search(self.edges, inputs.numbers[rows].T[self.numeric])
         cells = [each + BINS * i for i, each in enumerate(bins)]
@@ -132,9 +173,11 @@ class Neighbours:
         place = np.arange(votes.shape[1], dtype=np.int8)
         run_starts = np.diff(votes, prepend=np.int32(-1)).astype(bool) * place
         tally = (place + 1 - np.maximum.accumulate(run_starts, 1)).astype(np.float32)
-        weight, y = (tally**2 * self.weight.take(votes))[:, None], self.y.take(votes, 0)
+        weight = (tally**2 * self.weight.take(votes))[:, None]
+        y = self.y.take(votes, 0)
         weight /= weight.sum(2, keepdims=True)
-        mean, best = weight @ y, (np.arange(len(y)), weight[:, 0].argmax(1))
+        mean = weight @ y
+        best = (np.arange(len(y)), weight[:, 0].argmax(1))
         spread = weight @ np.abs(y - mean)
         return Advice(mean[:, 0], y[best], spread[:, 0], tally[best][:, None] / TREES)
 

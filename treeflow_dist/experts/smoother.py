@@ -1,4 +1,7 @@
-"""A smooth second opinion beside the anchor trees."""
+"""The expert for smooth functions of many columns: one small network for each fold."""
+
+from dataclasses import asdict, dataclass
+from typing import Self
 
 import numpy as np
 import torch
@@ -6,11 +9,22 @@ from torch import Tensor, nn
 from torch.nn.functional import hardswish
 
 from ..features.context import ContextNet
-from ..features.contract import Features, Sizes
+from ..features.contract import Examples, Features, Sizes
 from ..nn.layers import MemberLinear
 from ..nn.training import Schedule, train_on_folds
+from .base import Expert, Prediction, Record
+from .inputs import Inputs
 
 CHUNK_ROWS = 2048
+
+
+@dataclass(frozen=True)
+class SmootherSettings:
+    """The widths of the layers, the peak learning rate, and a factor on the number of steps."""
+
+    hidden: tuple[int, ...] = (64, 64, 64)
+    rate: float = 0.02
+    length: float = 1.0
 
 
 def _sharp_swish(x: Tensor) -> Tensor:
@@ -18,48 +32,75 @@ def _sharp_swish(x: Tensor) -> Tensor:
     return hardswish(3 * x) / 3
 
 
-class Smoother(nn.Module):
-    """One small regression network for each set of training rows.
-
-    Trees approximate a smooth function with steps. Where that is their main error, the anchors lean
-    on these networks instead.
-    """
-
-    def __init__(self, sizes: Sizes) -> None:
+class _Networks(nn.Module):
+    def __init__(self, sizes: Sizes, hidden: tuple[int, ...]) -> None:
         super().__init__()
         self.sizes = sizes
-        self.body = ContextNet(sizes, hidden=(64, 64, 64), twins=False, activation=_sharp_swish)
+        self.body = ContextNet(sizes, hidden=hidden, twins=False, activation=_sharp_swish)
         self.head = MemberLinear(sizes.members, self.body.out_features, sizes.targets, gain=0)
 
     def forward(self, features: Features) -> Tensor:
-        """`(members, rows, targets)` predictions."""
+        """`(folds, rows, targets)` predictions."""
         no_anchors = features.columns.new_zeros(self.sizes.members, len(features), 0)
         return self.head(self.body(features, no_anchors, None))
 
-    def fit(self, features: Features, y: np.ndarray, trains: np.ndarray, tests: np.ndarray) -> None:
-        """Train, then freeze. `trains` and `tests` are `(members, rows)` weights."""
-        features, target = features.cast(self.head.bias), torch.from_numpy(y).to(self.head.bias)
+
+class Smoother(Expert):
+    """Multilayer perceptrons on the columns, their sine features and embeddings of the levels.
+
+    They train on the model's device and predict on the CPU. They are no submodule of the model, so
+    no later training can move them.
+    """
+
+    kind = "smoother"
+    networks: _Networks
+
+    def __init__(self, settings: SmootherSettings | None = None) -> None:
+        self.settings = settings or SmootherSettings()
+
+    def fit(self, examples: Examples, inputs: Inputs) -> bool:
+        folds = examples.folds
+        sizes = Sizes(
+            columns=inputs.columns.shape[1],
+            levels=inputs.encoding.effects.shape[1],
+            targets=examples.y.shape[1],
+            members=folds.count,
+        )
+        networks = _Networks(sizes, self.settings.hidden).to(examples.device)
+        features = inputs.features.cast(networks.head.bias)
+        y = torch.from_numpy(examples.y).to(networks.head.bias)
 
         def log_error(rows: Tensor, shares: Tensor) -> Tensor:
-            errors = (self(features[rows]) - target[rows]).square()
+            errors = (networks(features[rows]) - y[rows]).square()
             return ((errors * shares[..., None]).sum((0, 1)) + 1e-8).log().mean() / 2
 
         # The usual steps are too few for a small table with little noise.
         length = float(np.clip(2000 / len(y), 1, 2))
-        schedule = Schedule(rate=0.02, decay=min(500 / len(y), 0.1) / length**2, length=length)
-        train_on_folds(self, log_error, trains, tests, schedule)
-        self.freeze()
+        decay = min(500 / len(y), 0.1) / length**2
+        schedule = Schedule(self.settings.rate, decay, length * self.settings.length)
+        trains = folds.trains.T * examples.weight
+        train_on_folds(networks, log_error, trains, folds.tests.T * examples.weight, schedule)
+        self.networks = networks.cpu()
+        return True
 
-    def freeze(self) -> "Smoother":
-        """Turn the weights into buffers, so that no later training of the model can move them."""
-        for module in self.modules():
-            for name, parameter in list(module.named_parameters(recurse=False)):
-                delattr(module, name)
-                module.register_buffer(name, parameter.data)
-        return self
+    def predict(self, inputs: Inputs, fold: np.ndarray | None = None) -> Prediction:
+        features = inputs.features.cast(self.networks.head.bias)
+        starts = range(0, len(features), CHUNK_ROWS)
+        every = torch.cat([self.networks(features[i : i + CHUNK_ROWS]) for i in starts], 1)
+        location = every.double().numpy(force=True)
+        return Prediction(inputs.by_fold(fold, lambda k, rows: location[k, rows]))
 
-    def predict(self, features: Features) -> np.ndarray:
-        """Float64 `(rows, members, targets)` predictions on the CPU."""
-        features = features.cast(self.head.bias)
-        parts = [self(features[i : i + CHUNK_ROWS]) for i in range(0, len(features), CHUNK_ROWS)]
-        return torch.cat(parts, 1).transpose(0, 1).double().numpy(force=True)
+    def to_record(self) -> Record:
+        return {
+            "sizes": asdict(self.networks.sizes),
+            "hidden": list(self.settings.hidden),
+            "weights": dict(self.networks.state_dict()),
+        }
+
+    @classmethod
+    def from_record(cls, record: Record) -> Self:
+        expert = cls(SmootherSettings(hidden=tuple(record["hidden"])))
+        expert.networks = _Networks(Sizes(**record["sizes"]), expert.settings.hidden)
+        expert.networks.load_state_dict(record["weights"], assign=True)
+        expert.networks.cpu().eval().requires_grad_(False)
+        return expert

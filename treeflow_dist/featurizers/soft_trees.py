@@ -9,6 +9,7 @@ import torch
 from catboost import CatBoost
 from torch import Tensor, nn
 
+from ..data.options import real_number, whole_number
 from ..data.schema import Table
 from ..experts import boosters
 from ..features.context import EMBEDDING
@@ -36,7 +37,9 @@ class NeuroTreeFeaturizer(Featurizer):
 
     def __init__(self, *, trees: int = 32, depth: int = 4, width: int = 16) -> None:
         super().__init__()
-        self.trees, self.depth, self.width = trees, depth, width
+        self.trees = whole_number("trees", trees, minimum=1)
+        self.depth = whole_number("depth", depth, minimum=1)
+        self.width = whole_number("width", width, minimum=1)
         self.source: CatBoost | None = None
         self.sharpness = 0.0
         self.soft_columns: list[list[int]] = []  # each softened split's place in the table, or -1
@@ -57,11 +60,14 @@ class NeuroTreeFeaturizer(Featurizer):
                 grows, the leaves become exactly the model's.
         """
         wrapped.check_fitted(model)
+        if real_number("sharpness", sharpness) <= 0:
+            raise ValueError(f"sharpness must be positive; got {sharpness}.")
         depth = max(1, *map(len, wrapped.symmetric_splits(model)))
         count = min(trees or max(MAX_SOFTENED_LEAVES >> depth, 1), model.tree_count_)
         featurizer = cls(trees=count, depth=depth, width=width)
-        featurizer.source, featurizer.sharpness = model.copy(), sharpness
-        featurizer.source.shrink(count)
+        featurizer.sharpness = float(sharpness)
+        featurizer.source = model.copy()
+        featurizer.source.shrink(featurizer.trees)
         return featurizer
 
     def options(self) -> dict[str, Any]:
@@ -168,9 +174,11 @@ class NeuroTreeFeaturizer(Featurizer):
         }
 
     def set_extra_state(self, state: dict[str, Any]) -> None:
-        vars(self).update(state["values"])
-        self.scaler, self.source = (
-            ColumnScaler(**state["scaler"]),
-            boosters.from_tensor(state["source"]),
-        )
+        values = state["values"]
+        self.sizes = values["sizes"]
+        self.targets = values["targets"]
+        self.sharpness = values["sharpness"]
+        self.soft_columns = values["soft_columns"]
+        self.scaler = ColumnScaler(**state["scaler"])
+        self.source = boosters.from_tensor(state["source"])
         self._build(*self.sizes)
