@@ -90,6 +90,16 @@ def test_every_container_gives_the_same_explanation():
     np.testing.assert_array_equal(np.random.get_state()[1], state)
 
 
+def test_an_unused_column_gets_nothing_and_may_be_absent():
+    X, y = shop(200)
+    X["name"] = [f"shop-{chr(97 + i // 26)}{chr(97 + i % 26)}" for i in range(200)]
+    model, rest = quick().fit(X, y), X.drop(columns="name")
+    found = explain.contributions(model, X[:2], background=rest[:2], of=0.5, evaluations=1)
+    np.testing.assert_allclose(found[:, "name"].values, 0, atol=1e-6)
+    found = explain.contributions(model, rest[:2], background=X[:2], of=0.5, evaluations=1)
+    assert found.feature_names == list(rest)
+
+
 def test_batches_do_not_mix_up_rows():
     X = np.random.default_rng(0).random((100, 150))
     model = quick().fit(X, 5 * X[:, 7] + X[:, 8])

@@ -56,8 +56,9 @@ class Rows:
 
 
 def read_table(model: TreeFlow, X: Any, label: str) -> pd.DataFrame:
-    """The model's columns from any container."""
-    names = model._state.schema.names
+    """The model's columns from any container. Unused ones may be absent."""
+    schema = model._state.schema
+    names = schema.names
     frame = read_frame(X, names, label)
     if not len(frame):
         raise ValueError(f"{label} has no rows.")
@@ -69,9 +70,10 @@ def read_table(model: TreeFlow, X: Any, label: str) -> pd.DataFrame:
         raise ValueError(
             f"{label} has {len(frame.columns)} columns, but the model was fitted on {len(names)}."
         )
-    if lacking := [name for name in names if name not in matches]:
+    used = [field.name for field in schema.fields if field.kind != "unused"]
+    if lacking := [name for name in used if name not in matches]:
         raise ValueError(f"{label} lacks the fitted columns {lacking[:10]}.")
-    return pd.DataFrame({name: frame.columns[matches[name]] for name in names})
+    return pd.DataFrame({name: frame.columns[matches[name]] for name in names if name in matches})
 
 
 def _per_row(name: str, values: Any, rows: int) -> Any:

@@ -75,6 +75,7 @@ def contributions(
     if background is None and len(rows.table) == 1:
         raise ValueError("One row needs background= to be compared with, such as the fitted table.")
     others = rows.table if background is None else read_table(rows.model, background, "background")
+    others = others.reindex(columns=rows.table.columns)
     count, width = rows.table.shape
     steps = 2 * width + 1  # the columns are switched on in one order, and off in the same
     random = np.random.default_rng(seed)
