@@ -260,6 +260,7 @@ def test_a_few_labels_with_numbers_are_categories(levels):
         "%a, %d %b %Y %H:%M:%S GMT",
         "%Y-%m-%dT%H:%M:%S+00:00",
         "%Y%m%dT%H%M%SZ",
+        "%Y-%m-%d %H:%M:%S,000",
     ],
 )
 def test_dates_that_have_one_reading_are_read(layout):
@@ -296,8 +297,8 @@ def test_calendar_features_are_in_the_fitted_columns_zone(zone, form):
     ("frequency", "count", "cycles"),
     [
         ("min", 600, []),
-        ("h", 100, ["hour"]),
-        ("12h", 100, ["hour", "weekday"]),
+        ("h", 100, ["hour", "date"]),
+        ("12h", 100, ["hour", "weekday", "date"]),
         ("D", 300, ["weekday"]),
         ("B", 600, ["weekday", "day of year"]),
         ("W", 150, ["day of year"]),

@@ -29,7 +29,7 @@ class Field:
         unit: The text around each number, such as `"#kg"`.
         limits: What infinities become, in a column that has no other spread.
         origin: The time, in Unix seconds, from which a time column is counted.
-        zone, cycles: The zone of a time column's calendar, and the features taken from it.
+        zone, parts: The zone of a time column's calendar, and the features taken from it.
         source: The time column that a calendar feature comes from.
         note: What a user should know of how the column is read.
     """
@@ -42,7 +42,7 @@ class Field:
     limits: list[float] = field(default_factory=list)
     origin: int = 0
     zone: str = "UTC"
-    cycles: list[times.Cycle] = field(default_factory=list)
+    parts: list[times.Part] = field(default_factory=list)
     source: str = ""
     note: str = ""
 
@@ -60,9 +60,7 @@ class Field:
     def calendar(self) -> list["Field"]:
         """The features that are derived from a time column."""
         derived = replace(self, kind="calendar", source=self.name, note="")
-        return [
-            replace(derived, name=f"{self.name}: {each}", cycles=[each]) for each in self.cycles
-        ]
+        return [replace(derived, name=f"{self.name}: {each}", parts=[each]) for each in self.parts]
 
     def encode(self, values: Column) -> np.ndarray:
         """Numbers, seconds since the origin, or category codes."""
@@ -77,7 +75,7 @@ class Field:
     def encode_calendar(self, seconds: np.ndarray) -> list[np.ndarray]:
         """The `calendar` features of a time column, from its own encoding."""
         wall = times.wall_clock(seconds + self.origin, self.zone)
-        return [times.position_in(cycle, wall) for cycle in self.cycles]
+        return [times.calendar_part(part, wall) for part in self.parts]
 
     def code_of(self, value: Any) -> int:
         """The code of the level that is spelled like the value or, failing that, equals it."""
@@ -153,9 +151,9 @@ def _time_field(draft: Field, values: Column) -> Field:
     if np.isnan(seconds).all():
         return _unless_uniform(draft, seconds)
     zone = times.zone_of(draft.label, values)
-    cycles = times.supported_cycles(times.wall_clock(seconds, zone))
-    note = f"with {', '.join(cycles)} in {zone}" if cycles else ""
-    draft = replace(draft, origin=int(np.nanmin(seconds)), zone=zone, cycles=cycles, note=note)
+    parts = times.supported_parts(times.wall_clock(seconds, zone))
+    note = f"with {', '.join(parts)} in {zone}" if parts else ""
+    draft = replace(draft, origin=int(np.nanmin(seconds)), zone=zone, parts=parts, note=note)
     return _unless_uniform(draft, draft.encode(values))
 
 

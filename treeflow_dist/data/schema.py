@@ -99,7 +99,7 @@ class Schema:
         filled = len(self._measured)
         for position, each in enumerate(self._measured):
             numbers[position] = each.encode(frame.columns[each.name])
-            if each.cycles:
+            if each.parts:
                 derived = each.encode_calendar(numbers[position])
                 numbers[filled : filled + len(derived)] = derived
                 filled += len(derived)

@@ -28,7 +28,7 @@ MONTH = (
 DAY = r"\d\d?(st|nd|rd|th)?"
 WEEKDAY = r"((mon|tue|wed|thu|fri|sat|sun)[a-z]{0,6},? )?"
 OFFSET = r"[-+]\d\d:?\d\d"
-TIME = rf"((t|,? | at )\d\d?:\d\d(:\d\d(\.\d+)?)?( ?[ap]m)? ?(z|utc|gmt|{OFFSET}|[-+]\d\d)?)?"
+TIME = rf"((t|,? | at )\d\d?:\d\d(:\d\d([.,]\d+)?)?( ?[ap]m)? ?(z|utc|gmt|{OFFSET}|[-+]\d\d)?)?"
 YEAR_FIRST = rf"\d{{4}}[-/.](\d\d?|{MONTH})[-/.]\d\d?"
 WORDED = rf"{WEEKDAY}({DAY}[ ./-]{{0,2}}{MONTH}|{MONTH}[ /-]{DAY}),?[ /-]?"
 CLEAR_DATE = re.compile(rf"({YEAR_FIRST}|{WORDED}(?<!\d)\d{{4}}){TIME}|\d{{8}}t\d{{6}}z?")
@@ -99,7 +99,7 @@ class Quantity(NamedTuple):
 def why_not_a_number(text: str, unit: str = "") -> str:
     """The reason that a text cannot be read in a column of numbers with this unit."""
     quantity = Quantity.parse(text)
-    if quantity is None or parse_time(text):
+    if quantity is None or text.startswith("#") or parse_time(text):
         return "is not a number"
     if quantity.is_accounting:
         return "has brackets or a minus sign that is not in front of its digits"
@@ -108,4 +108,4 @@ def why_not_a_number(text: str, unit: str = "") -> str:
         return "has a decimal comma or a thousands separator" if is_grouped else "is not a number"
     if unit:
         return f"is not in the column's unit, {unit!r}"
-    return "has a unit or other text that the rest of the column does not share"
+    return "has a unit or other text, which the column as a whole does not"

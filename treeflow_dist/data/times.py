@@ -11,10 +11,10 @@ from .frames import Column
 from .levels import as_text, distinct
 from .spelling import MISSING, parse_time
 
-Cycle: TypeAlias = Literal["hour", "weekday", "day of year"]
+Part: TypeAlias = Literal["hour", "weekday", "day of year", "date"]
 
 DAY = 86_400
-LENGTHS: dict[Cycle, float] = {"hour": DAY, "weekday": 7 * DAY, "day of year": 365.2425 * DAY}
+CYCLES: dict[Part, float] = {"hour": DAY, "weekday": 7 * DAY, "day of year": 365.2425 * DAY}
 MIN_CYCLES = 1.5  # with fewer, a cycle cannot be told from a trend
 
 
@@ -69,34 +69,36 @@ def wall_clock(seconds: np.ndarray, zone: str) -> np.ndarray:
     return seconds + (local - whole) / np.timedelta64(1, "s")
 
 
-def position_in(cycle: Cycle, wall: np.ndarray) -> np.ndarray:
-    """The hour with its fraction, the weekday with Monday at 0, or the days since 1 January.
+def calendar_part(part: Part, wall: np.ndarray) -> np.ndarray:
+    """The hour with its fraction, the weekday with Monday at 0, or days since 1 January or 1970.
 
     Years have their mean length, so that a day's number does not jump after a leap day.
 
     Examples:
         >>> wall = np.array([pd.Timestamp("2024-02-01 06:30").timestamp()])
-        >>> [position_in(cycle, wall).item() for cycle in LENGTHS]
+        >>> [calendar_part(part, wall).item() for part in CYCLES]
         [6.5, 3.0, 30.0]
     """
-    if cycle == "hour":
+    if part == "hour":
         return wall % DAY / 3600
     days = np.floor(wall / DAY)
-    if cycle == "weekday":
+    if part == "weekday":
         return (days + 3) % 7
-    return np.floor(days % (LENGTHS[cycle] / DAY))
+    return days if part == "date" else np.floor(days % (CYCLES[part] / DAY))
 
 
-def supported_cycles(wall: np.ndarray) -> list[Cycle]:
+def supported_parts(wall: np.ndarray) -> list[Part]:
     """The cycles that these times run through, and are recorded finely enough to show."""
     wall = wall[np.isfinite(wall)]
     first, last = np.quantile(wall, [0.01, 0.99])  # a placeholder such as 1970 is no span
     days = np.floor(wall / DAY).astype(np.int64).view("M8[D]")
     is_monthly = any(np.ptp(each - each.astype("M8[M]")) == 0 for each in (days, days + 1))
-    varies: dict[Cycle, bool] = {
+    varies: dict[Part, bool] = {
         # Midnights that summer time moves by an hour are still only dates.
         "hour": len(np.unique(wall % DAY)) > 2 or np.ptp(wall % DAY) % (DAY - 3600) > 3600,
-        "weekday": not is_monthly and np.ptp(position_in("weekday", wall)) > 0,
+        "weekday": not is_monthly and np.ptp(calendar_part("weekday", wall)) > 0,
         "day of year": np.ptp(days.astype("M8[M]").view(np.int64) % 12) > 0,
     }
-    return [each for each in LENGTHS if varies[each] and last - first >= MIN_CYCLES * LENGTHS[each]]
+    parts = [each for each in CYCLES if varies[each] and last - first >= MIN_CYCLES * CYCLES[each]]
+    # Trees split a time at a few hundred arbitrary moments. A date lets them single out a day.
+    return [*parts, "date"] if "hour" in parts and "day of year" not in parts else parts
