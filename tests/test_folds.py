@@ -230,7 +230,13 @@ def test_a_row_that_recurs_in_every_group_leaves_the_groups_apart():
     source, groups = np.where(np.arange(600) % 30, np.arange(600), 0), np.arange(600) // 30
     folds = split(X[source], Y[source], groups)
     assert folds.splits == 5
-    assert leaks(folds, groups) == 0
+    assert leaks(folds, source) == leaks(folds, groups) == 0
+
+
+def test_a_few_copies_do_not_join_a_few_large_groups():
+    source, groups = np.arange(600) % 590, np.arange(600) // 120
+    folds = split(X[source], Y[source], groups, cv=5)
+    assert leaks(folds, source) == leaks(folds, groups) == 0
 
 
 @pytest.mark.parametrize("levels", [2, 5, 30, 100, 300, 1000])

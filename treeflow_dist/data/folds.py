@@ -107,7 +107,8 @@ def make_folds(X: Any, frame: Frame, y: np.ndarray, groups: Any, cv: Any, seed: 
     copy = find_copies(frame, y)
     together = _together(group, copy)
     if isinstance(cv, str) or not (hasattr(cv, "split") or np.iterable(cv)):
-        return _shuffled_folds(len(y), together, cv, seed)
+        folds = _shuffled_folds(len(y), together, cv, seed)
+        return _without_tested_copies(folds, copy) if together is group else folds
 
     random = np.random.default_rng(seed)
     splits = check_cv(cv).split(X, y[:, 0] if y.shape[1] == 1 else y, groups)
@@ -132,8 +133,20 @@ def _together(group: np.ndarray | None, copy: np.ndarray | None) -> np.ndarray |
     if group is None or copy is None:
         return copy if group is None else group
     merged = merge(group, copy)
-    # Rows that recur in most groups will recur in new groups too.
-    return group if np.bincount(merged).max() > len(merged) / 2 else merged
+    # Copies can chain the groups into too few for even folds.
+    is_coarse = merged.max() < MAX_FOLDS or np.bincount(merged).max() > len(merged) / FOLDS
+    return group if is_coarse else merged
+
+
+def _without_tested_copies(folds: Folds, copy: np.ndarray | None) -> Folds:
+    """Withhold from each fold the copies of its test rows, unless they are most of its rows."""
+    if copy is None:
+        return folds
+    is_tested = np.zeros((copy.max() + 1, folds.count), bool)
+    is_tested[copy, folds.tested] = True
+    trains = ~is_tested[copy]
+    is_enough = (2 * trains.sum(0) >= folds.trains.sum(0)).all()
+    return replace(folds, trains=trains) if is_enough else folds
 
 
 def _shuffled_folds(rows: int, labels: np.ndarray | None, cv: Any, seed: int) -> Folds:
