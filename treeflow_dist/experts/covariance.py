@@ -4,6 +4,7 @@ Rasmussen and Williams (2006), Gaussian Processes for Machine Learning, chapters
 """
 
 from dataclasses import dataclass
+from math import log
 from typing import NamedTuple, Self
 
 import numpy as np
@@ -62,8 +63,8 @@ class Covariance:
         """The Matérn and exponential parts between two sets of points, of one covariance."""
         a, b, _ = self.variances.tolist()
         r = _distances(left.smooth, right.smooth)
-        matern = torch.addcmul(r, r, r, value=1 / 3).add_(1).mul_(r.neg_().exp_())
-        return _distances(left.rough, right.rough).neg_().exp_().mul_(b).add_(matern, alpha=a)
+        matern = torch.addcmul(r, r, r, value=1 / 3).add_(1).mul_(_decay(r))
+        return _decay(_distances(left.rough, right.rough)).mul_(b).add_(matern, alpha=a)
 
     def diagonal(self, points: Points) -> Tensor:
         """Each point's covariance with itself."""
@@ -74,8 +75,14 @@ class Covariance:
 
 
 def _distances(left: Tensor, right: Tensor) -> Tensor:
-    squares = (left @ (-2 * right).mT).add_(left.square().sum(-1, keepdim=True))
-    return squares.add_(right.square().sum(-1).unsqueeze(-2)).clamp_(min=1e-20).sqrt_()
+    squares = (left @ right.mT).mul_(-2).add_(left.square().sum(-1, keepdim=True))
+    squares.add_(right.square().sum(-1).unsqueeze(-2)).clamp_(min=1e-20)
+    return squares.rsqrt().mul_(squares)  # on the CPU, twice as fast as sqrt
+
+
+def _decay(distances: Tensor) -> Tensor:
+    """`exp(-distances)`, through the faster `exp2`."""
+    return (distances * (-1 / log(2))).clamp_(min=-200).exp2_()
 
 
 def learn_covariances(
@@ -170,10 +177,10 @@ def _surrogate_loss(covariance: Covariance, points: Points, y: Tensor, present: 
     with torch.no_grad():
         r = _distances(points.smooth, points.smooth)
         s = _distances(points.rough, points.rough)
-        decay = r.neg().exp_()
+        decay = _decay(r)
         slope = (r + 1).mul_(decay)
         matern = torch.addcmul(slope, r.square_(), decay, value=1 / 3)
-        exponential = s.neg().exp_()
+        exponential = _decay(s)
         matrix = (points.linear @ points.linear.mT).add_(1)
         matrix.addcmul_(matern, a[:, None, None]).addcmul_(exponential, b[:, None, None])
         # A row with enormous noise is as good as absent.

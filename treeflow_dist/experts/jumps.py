@@ -52,36 +52,35 @@ class Jumps:
         Args:
             importance: Of each column of `Inputs.matrix`.
         """
-        folds = examples.folds
         rows = weighted.sample(examples.weight, MAX_ROWS, np.random.default_rng(examples.seed))
-        columns = np.argsort(-importance, kind="stable")[:MAX_COLUMNS]
-        y = examples.y[rows, target]
-        weight = examples.weight[rows]
         if len(rows) < 4 * MIN_LEAF_ROWS:
             return None
-        levels = _regimes(inputs.matrix(folds.tested[rows], rows)[:, columns], y, weight)
-        if len(levels) == 1:
-            return None
-        regime = np.abs(y[:, None] - levels).argmin(1)
-        trees = []
-        for k, trains in enumerate(folds.trains[rows].T):
-            tree = DecisionTreeClassifier(
-                criterion="entropy",
-                max_leaf_nodes=MAX_LEAVES,
-                min_samples_leaf=MIN_LEAF_ROWS,
-                ccp_alpha=BITS_PER_SPLIT / len(rows),
-                random_state=0,
-            )
-            tree.fit(inputs.matrix(k, rows)[:, columns], regime, weight * trains + 1e-30)
-            trees.append(_nodes(tree, columns, levels))
-        jumps = cls(*map(np.stack, zip(*trees, strict=True)))
-        predicted = jumps.predict(inputs, folds.tested)[rows, 0]
-        moved = predicted != levels[np.bincount(regime, weight).argmax()]
-        right = predicted == levels[regime]
-        mistaken = weight @ (moved & ~right)
-        confirmed = 2 * mistaken + weight.mean() < weight @ (moved & right)
-        confirmed &= mistaken < MAX_MISTAKEN * weight.sum() + weight.mean()
-        return jumps if confirmed else None
+        columns = np.argsort(-importance, kind="stable")[:MAX_COLUMNS]
+        folds = examples.folds[rows]
+        y = examples.y[rows, target]
+        weight = examples.weight[rows]
+        levels = _regimes(inputs.matrix(folds.tested, rows)[:, columns], y, weight)
+        while len(levels) > 1 and folds.trains.any(0).all():
+            regime = np.abs(y[:, None] - levels).argmin(1)
+            trees = []
+            for k, trains in enumerate(folds.trains.T):
+                tree = DecisionTreeClassifier(
+                    criterion="entropy",
+                    max_leaf_nodes=MAX_LEAVES,
+                    min_samples_leaf=MIN_LEAF_ROWS,
+                    ccp_alpha=BITS_PER_SPLIT / len(rows),
+                    random_state=0,
+                )
+                tree.fit(inputs.matrix(k, rows[trains])[:, columns], regime[trains], weight[trains])
+                trees.append(_nodes(tree, columns, levels))
+            jumps = cls(*map(np.stack, zip(*trees, strict=True)))
+            predicted = jumps.predict(inputs, examples.folds.tested)[rows, 0]
+            confirmed = _confirmed(levels, predicted, y, weight / weight.mean())
+            confirmed[np.bincount(regime, weight).argmax()] = True
+            if confirmed.all():
+                return jumps
+            levels = levels[confirmed]
+        return None
 
     def predict(self, inputs: Inputs, fold: np.ndarray | None = None) -> np.ndarray:
         """`(rows, serving folds or 1)` levels."""
@@ -103,6 +102,18 @@ class Jumps:
     @classmethod
     def from_record(cls, record: Record) -> Self:
         return cls(**{name: tensor.numpy(force=True) for name, tensor in record.items()})
+
+
+def _confirmed(
+    levels: np.ndarray, predicted: np.ndarray, y: np.ndarray, weight: np.ndarray
+) -> np.ndarray:
+    """For each level, whether the held-out rows that were sent to it lie near it."""
+    gaps = np.diff(levels, prepend=-np.inf, append=np.inf)
+    step = np.minimum(gaps[:-1], gaps[1:])
+    sent = predicted[:, None] == levels
+    miss = np.abs(y - predicted)[:, None] / step
+    mostly_near = weight @ (sent & (miss < 1 / 3)) > 0.7 * (weight @ sent) + 0.5
+    return mostly_near & (weight @ (sent & (miss > 1 / 2)) < MAX_MISTAKEN * len(y) + 1)
 
 
 def _regimes(x: np.ndarray, y: np.ndarray, weight: np.ndarray) -> np.ndarray:

@@ -268,8 +268,8 @@ def _solve_on_centres(
     grams = basis.new_zeros(len(weights), *among.shape)
     for i, sets in enumerate(patterns.T):
         rows = pattern.ravel() == i
-        scaled = basis[rows] * root[rows]
-        gram = scaled.T @ scaled
+        scaled = (basis[rows] * root[rows]).numpy()
+        gram = torch.from_numpy(scaled.T @ scaled)  # NumPy computes only one triangle
         for k in np.flatnonzero(sets):
             grams[k] += gram
     grams.diagonal(dim1=1, dim2=2).mul_(1 + 1e-12).add_(1)
