@@ -69,6 +69,8 @@ KINDS = {
     "clipped": (constraints.interval(0, 1), lambda x, r: r.normal(0.5 + x / 2, 0.3).clip(0, 1)),
     "floored": (constraints.interval(0, 1), lambda x, r: (r.beta(2 + x, 2) * 1.3 - 0.3).clip(0)),
     "counts": (constraints.nonnegative_integer, lambda x, r: r.poisson(np.exp(3 + 4 * x))),
+    "tight": (constraints.nonnegative_integer, lambda x, r: r.binomial(30, 0.7 + x / 4)),
+    "skewed": (constraints.real, lambda x, r: r.lognormal(x, 1.2)),
     "ratings": (constraints.integer_interval(1, 5), lambda x, r: 1 + r.binomial(4, 0.5 + x / 3)),
 }
 PARTS = {

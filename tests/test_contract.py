@@ -15,8 +15,8 @@ from treeflow_dist import TreeFlow, TreeFlowDistribution
 
 SOLVED = ("cnf", "paper")
 SOLVER_TOLERANCE = 5e-3
-INTEGER = ("counts", "ratings")
-ATOMS = {"zeros": [0.0], "clipped": [0.0, 1.0], "floored": [0.0]}
+INTEGER = ("counts", "tight", "ratings")
+ATOMS = {"tied": [0.0], "zeros": [0.0], "clipped": [0.0, 1.0], "floored": [0.0]}
 
 
 @pytest.fixture(params=VARIANTS, scope="module")
@@ -37,6 +37,10 @@ def tolerance(name):
 
 @pytest.fixture(scope="module")
 def cells(name, d):
+    return tabulate(name, d)
+
+
+def tabulate(name, d):
     """Points and their probabilities from `log_prob` alone: a slow, plain integration rule."""
     if name in INTEGER:
         points = torch.arange(20_000.0).double()[:, None].expand(-1, 4)
@@ -57,6 +61,14 @@ def test_shapes(d):
     assert d.sample((3, 2)).shape == (3, 2, 4)
     assert d.log_prob(1.0).shape == d.entropy().shape == d.stddev.shape == (4,)
     assert d.crps(torch.ones(2, 1)).shape == d.modes(2)[0].shape == (2, 4)
+
+
+def test_a_shifted_law_is_whole(name, d, tolerance):
+    moved = d.shift(torch.tensor([0.7, -0.7, 0.3, -1.5]))
+    points, masses = tabulate(name, moved)
+    assert_close(masses.sum(0), torch.ones(4).double(), atol=tolerance, rtol=0)
+    assert (((points * masses).sum(0) - moved.mean).abs() < 10 * tolerance * moved.stddev).all()
+    assert (moved.mean > d.mean).tolist() == [True, False, True, False]
 
 
 def test_mass_is_one(cells, tolerance):
@@ -150,10 +162,11 @@ def test_samples_fit_the_cdf(name, d):
 def test_has_rsample_tells_the_truth(name, d):
     assert d.has_rsample == (name not in (*INTEGER, *ATOMS))
     if not d.has_rsample:
+        with pytest.raises(ValueError, match="shift"):
+            d.affine(torch.ones((), requires_grad=True))
+    if not d.has_rsample and name != "tied":
         with pytest.raises(NotImplementedError):
             d.rsample()
-        with pytest.raises(ValueError, match="context="):
-            d.affine(1.0, 2.0)
 
 
 def queries(d, y):
@@ -203,13 +216,50 @@ def test_expand_and_index(d, tolerance):
     assert_close(wide[1, [3, 0]].cdf(1.0), d.cdf(1.0)[[3, 0]], atol=tolerance, rtol=0)
 
 
-def test_affine(d, tolerance):
-    if not d.has_rsample:
-        pytest.skip("point masses refuse it")
+def test_affine(name, d, tolerance):
     moved, y = d.affine(1.0, 2.0).affine(4.0, 1.5), d.icdf(0.3)
-    expected = (d.log_prob(y) - np.log(3), d.cdf(y), 3 * d.crps(y), 5.5 + 3 * y, 5.5 + 3 * d.mean)
+    spread_out = ~torch.isin(y, torch.tensor(ATOMS.get(name, []))) & (name not in INTEGER)
+    log_prob = d.log_prob(y) - np.log(3) * spread_out
+    expected = (log_prob, d.cdf(y), 3 * d.crps(y), 5.5 + 3 * y, 5.5 + 3 * d.mean)
     assert_close(queries(moved, 5.5 + 3 * y), expected, atol=tolerance, rtol=tolerance)
     assert moved.support.check(moved.sample((50,))).all()
+    tenths = d.affine(0.7, 0.1)  # these do not survive division exactly
+    assert tenths.log_prob(tenths.sample((20,))).isfinite().all()
+
+
+def test_risk_measures_match_brute_force(name, d, cells, tolerance):
+    points, masses = cells
+    limit = d.icdf(0.9)
+    premium = ((points - limit).relu() * masses).sum(0)
+    slack = {"rtol": max(5e-3, 10 * tolerance), "atol": 1e-6}
+    assert_close(d.expectation(lambda y: (y - limit).relu()), premium, **slack)
+    assert_close(
+        d.expectation(torch.cos), (points.cos() * masses).sum(0), atol=slack["rtol"], rtol=0
+    )
+    assert_close(d.expected_shortfall(0.9) - limit, premium / 0.1, **slack)
+    assert_close(d.sf(limit), 1 - d.cdf(limit), atol=tolerance, rtol=0)
+    reached = 1 - d.cdf(limit - 1e-9)
+    assert_close(d.hazard(limit), d.log_prob(limit).exp() / reached, **slack)
+
+
+def test_a_shift_is_twice_differentiable(name):
+    if name in SOLVED:
+        pytest.skip("a solver refuses second derivatives")
+    model, rows = fitted(name)
+    d = copy.deepcopy(model).double()(rows)
+    y = d.icdf(0.6)
+    delta = torch.tensor([0.21, -0.13, 0.08, 0.3]).double().requires_grad_()
+
+    def results(delta):
+        moved = d.shift(delta)
+        return moved.log_prob(y), moved.cdf(y), moved.log_prob_between(y, np.inf)
+
+    assert torch.autograd.gradcheck(results, delta)
+    assert torch.autograd.gradgradcheck(results, delta)
+    assert_close(d.shift(0.5).shift(-0.5).log_prob(y), d.log_prob(y))
+    assert d.shift(torch.zeros(3, 1)).crps(y).shape == (3, 4)
+    expected = torch.autograd.grad(results(delta)[0].sum(), delta)[0]
+    assert_close(torch.func.grad(lambda each: d.shift(each).log_prob(y).sum())(delta), expected)
 
 
 @pytest.mark.parametrize("query", ["log_prob", "cdf", "crps", "mean", "icdf", "rsample"])

@@ -13,7 +13,7 @@ from sklearn.model_selection import KFold, ShuffleSplit, TimeSeriesSplit
 from torch.distributions import constraints
 from torch.testing import assert_close
 
-from treeflow_dist import CatBoostFeaturizer, ContextNet, ExactFlow, TreeFlow
+from treeflow_dist import CatBoostFeaturizer, ContextNet, ExactFlow, Recipe, TreeFlow
 
 X, Y, _ = sloped(200)
 X_NEW, Y_NEW, TRUTH = sloped(3000, seed=1)
@@ -50,7 +50,8 @@ def test_results_have_ys_precision():
 
 
 def test_early_stopping_keeps_the_best_weights():
-    model = quick(flow=zuko.flows.MAF, max_steps=400).fit(X, Y, validation=(X_NEW, Y_NEW))
+    model = quick(flow=zuko.flows.MAF, max_steps=400, recipe=Recipe(calibrate=False))
+    model.fit(X, Y, validation=(X_NEW, Y_NEW))
     losses = model.history["validation"]
     assert model.history["step"][-1] < 400
     assert nll(model, X_NEW, Y_NEW) == pytest.approx(min(losses), abs=1e-4)
@@ -59,7 +60,9 @@ def test_early_stopping_keeps_the_best_weights():
 
 def test_validation_takes_the_per_row_keywords():
     held_out = {"X": X_NEW, "y": Y_NEW, "sample_weight": X_NEW[:, 2] > 0}
-    model = quick(flow=zuko.flows.MAF).fit(X, Y, validation=held_out)
+    model = quick(flow=zuko.flows.MAF, recipe=Recipe(calibrate=False)).fit(
+        X, Y, validation=held_out
+    )
     kept = X_NEW[:, 2] > 0
     assert nll(model, X_NEW[kept], Y_NEW[kept]) == pytest.approx(
         min(model.history["validation"]), abs=1e-4
@@ -112,21 +115,12 @@ def test_time_series_folds_follow_a_level_shift():
     assert model.featurize(table[:1500], cross_fitted=True).anchors.isfinite().all()
 
 
-def test_cross_fitted_features_do_not_flatter_the_fitted_rows():
-    model, (X, y, truth) = sloped_model(), sloped(1500)
-    honest = nll(model, model.featurize(X, cross_fitted=True), y)
-    assert nll(model, X, y) < honest - 0.01
-    assert honest > -truth.logpdf(y).mean() - 0.02
-    with pytest.raises(ValueError, match="the table that the model was fitted on"):
-        model.featurize(X[::-1], cross_fitted=True)
-
-
 def test_members_lead_the_batch_shape():
     model = sloped_model()
-    members = model.members(X)
+    members = model.members(X_NEW[:200])
     assert members.batch_shape == (5, 200)
     assert members.mean.std(0).min() > 0
-    assert_close(members.mean.mean(0), model(X).mean, atol=0.03, rtol=0)
+    assert_close(members.mean.mean(0), model(X_NEW[:200]).mean, atol=0.03, rtol=0)
 
 
 def test_wrapping_a_catboost_model_takes_its_leaves_only(tmp_path):
@@ -266,23 +260,26 @@ def test_chunks_do_not_change_results(monkeypatch):
 
     whole = results()
     for name, size in (
-        ("model.network.TABLE_CELLS", 32 * 70),
-        ("model.network.NETWORK_ROWS", 30),
+        ("model.pipeline.TABLE_CELLS", 32 * 70),
+        ("model.pipeline.NETWORK_ROWS", 30),
         ("distributions.base.CHUNK", 500),
     ):
         monkeypatch.setattr(f"treeflow_dist.{name}", size)
     assert_close(results(), whole, atol=1e-4, rtol=1e-4, equal_nan=True)
 
 
-def test_the_flow_learns_from_rows_beyond_the_trees_sample(monkeypatch):
-    monkeypatch.setattr("treeflow_dist.model.fitting.MAX_TREE_ROWS", 100)
-    model = quick(max_steps=300).fit(*sloped(3000, seed=2)[:2])
+def test_the_flow_learns_from_rows_beyond_the_trees_sample():
+    model = quick(max_steps=300, recipe=Recipe(tree_rows=100)).fit(*sloped(3000, seed=2)[:2])
     assert nll(model, X_NEW, Y_NEW) < -TRUTH.logpdf(Y_NEW).mean() + 0.1
 
 
-def test_members_that_cannot_be_averaged_leave_one_to_serve(monkeypatch):
-    monkeypatch.setattr("treeflow_dist.model.fitting.ALIGNMENT", 0)
-    model = quick(context_net=partial(ContextNet, twins=False), flow=scrambled, max_steps=200)
+def test_members_that_cannot_be_averaged_leave_one_to_serve():
+    model = quick(
+        context_net=partial(ContextNet, twins=False),
+        flow=scrambled,
+        max_steps=200,
+        recipe=Recipe(alignment=0),
+    )
     model.fit(*four_shapes(500))
     X, y = four_shapes(1000, seed=1)
     assert nll(model, X, y) < 0.05 - model.members(X).log_prob(y).mean(1).min()

@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pytest
+import torch
 from problems import shop
 
 from treeflow_dist import TreeFlow
@@ -51,5 +52,7 @@ def test_a_released_file_predicts_as_it_did_and_can_be_saved_again(name, tmp_pat
 
 def test_a_released_file_with_every_default():
     X, y = shop(100)
-    log_prob = TreeFlow.load(FOLDER / "defaults.treeflow")(X).log_prob(y)
+    model = TreeFlow.load(FOLDER / "defaults.treeflow")
+    assert torch.equal(model(X).mean, model(X, cross_fitted=True).mean)
+    log_prob = model(X, cross_fitted=False).log_prob(y)
     np.testing.assert_allclose(log_prob, np.loadtxt(FOLDER / "defaults.txt"), atol=1e-3)

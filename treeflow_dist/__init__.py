@@ -13,6 +13,7 @@ from .features.contract import Features, Featurizer
 from .featurizers.frozen_trees import CatBoostFeaturizer
 from .featurizers.soft_trees import NeuroTreeFeaturizer
 from .flows.exact import ExactFlow
+from .model.fitting.recipe import Recipe
 from .model.treeflow import TreeFlow
 from .nn.neurotree import NeuroTree, StackTree
 
@@ -28,6 +29,7 @@ __all__ = [
     "NeuroTreeClassifier",
     "NeuroTreeFeaturizer",
     "NeuroTreeRegressor",
+    "Recipe",
     "StackTree",
     "TreeFlow",
     "TreeFlowDistribution",

@@ -3,7 +3,6 @@
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
-from itertools import product
 from math import prod
 from typing import Any, ClassVar, Self
 
@@ -12,51 +11,44 @@ from pyro.distributions import TorchDistribution
 from torch import Size, Tensor
 
 from ..data.frames import as_index
-from ..data.parsing import read_numbers
-from ..data.target import Target
-from ..flows.exact import Law
+from ..data.matching import read_by_name
+from ..flows.contract import Law
+from ..numerics import chunks
+from ..numerics.levels import checked_level
 from ..numerics.progress import progress_bar
 from ..numerics.tensors import broadcast
+from .scalar import Scores
+from .target import Target
+from .terms import Terms
 
 CHUNK = 2**17  # flow evaluations at a time: they fit in the cache and keep two threads busy
-RESIDUAL_LIMIT = 1e15  # its square must not overflow float32
 
 
 class RowDistribution(TorchDistribution):
-    """The law of `shift + stretch * y`, where a flow gives y's latent distance from an anchor.
-
-    Args:
-        anchor, shift, stretch: Float64 `(targets, *batch)`, laid out like the law's rows.
-    """
+    """A flow's law for each row, carried to the target's units."""
 
     arg_constraints: ClassVar[dict[str, Any]] = {}
 
     def __init__(
-        self,
-        law: Law,
-        target: Target,
-        anchor: Tensor,
-        shift_and_stretch: tuple[Tensor, ...] = (),
-        batch_shape: Size | None = None,
+        self, law: Law, target: Target, terms: Terms, batch_shape: Size | None = None
     ) -> None:
-        self._law, self._target, self._anchor = law, target, anchor
-        self._affine = shift_and_stretch
-        self.has_rsample = not target.support.has_atoms
+        self._law = law
+        self._target = target
+        self._terms = terms
+        self.has_rsample = not target.has_masses
         if batch_shape is None:
-            batch_shape = broadcast(*(t.shape[1:] for t in (law.rows, anchor, *self._affine)))
+            batch_shape = broadcast(*(each.shape[1:] for each in (law.rows, *terms.tensors())))
         event_shape = Size([target.size] if target.size > 1 else [])
         super().__init__(batch_shape, event_shape, validate_args=False)
 
     def __repr__(self) -> str:
-        batch_shape, event_shape = tuple(self.batch_shape), tuple(self.event_shape)
-        return f"{type(self).__name__}({batch_shape=}, {event_shape=})"
+        shapes = f"batch_shape={tuple(self.batch_shape)}, event_shape={tuple(self.event_shape)}"
+        return f"{type(self).__name__}({shapes})"
 
-    def _with_rows(self, change: Callable[[Tensor], Tensor], batch_shape: Size | None) -> Self:
-        law = replace(self._law, rows=change(self._law.rows))
-        affine = tuple(map(change, self._affine))
-        new = type(self)(law, self._target, change(self._anchor), affine, batch_shape)
-        new.has_rsample = self.has_rsample
-        return new
+    @classmethod
+    def build(cls, law: Law, target: Target, terms: Terms) -> Self:
+        """A distribution whose support has done the work that all its shifts can share."""
+        return cls(law, target, terms)
 
     @classmethod
     def concatenate(cls, parts: Sequence[Self]) -> Self:
@@ -64,16 +56,16 @@ class RowDistribution(TorchDistribution):
         if len(parts) == 1:
             return parts[0]
         law = replace(parts[0]._law, rows=torch.cat([part._law.rows for part in parts], -1))
-        return cls(law, parts[0]._target, torch.cat([part._anchor for part in parts], -1))
+        return cls(law, parts[0]._target, Terms.concatenate([part._terms for part in parts]))
 
-    def sharpened(self, sharpness: float) -> Self:
-        """The same flow with another multiplier on its normal scores."""
-        target = replace(self._target, sharpness=sharpness)
-        return type(self)(self._law, target, self._anchor, self._affine, self.batch_shape)
+    @property
+    def target_names(self) -> list[str] | None:
+        """The names of the fitted targets, if they had any."""
+        return self._target.names
 
     def expand(self, batch_shape: Any, _instance: Any = None) -> Self:
         batch_shape = torch.empty(()).expand(self.batch_shape).expand(batch_shape).shape
-        return self._with_rows(lambda rows: rows, batch_shape)
+        return self._copy(self._law, self._terms, batch_shape)
 
     def __getitem__(self, index: Any) -> Self:
         """The distributions of some rows. Indexes work as on a tensor of the batch shape."""
@@ -84,80 +76,166 @@ class RowDistribution(TorchDistribution):
 
         return self._with_rows(select, None)
 
+    def shift(self, delta: Any) -> Self:
+        """The law moved by `delta` on the link scale, with every method kept.
+
+        The link is the identity for a real target, the logarithm for a positive one and for counts,
+        and the logit for an interval. For ratings and ties it is the scale of the hidden continuous
+        target, in y's units, so their probabilities move and their values stay. `delta` broadcasts,
+        and the result is twice differentiable in it.
+
+        Examples:
+            >>> x = torch.randn(300, 1)
+            >>> model = TreeFlow(support=constraints.nonnegative_integer, max_steps=30)
+            >>> d = model.fit(x, torch.poisson(x[:, 0].exp()))(x[:2])
+            >>> d.shift(torch.tensor(2.0).log()).mean / d.mean
+            tensor([2., 2.])
+        """
+        terms = self._terms
+        delta = self._as_rows(self._read(delta, "delta", whole_events=False))
+        if terms.scale is not None and self._target.support.link in ("identity", "latent"):
+            delta = self._as_rows(self._as_event(delta) / self._as_event(terms.scale))
+        if terms.delta is not None:
+            delta = self._as_rows(self._as_event(delta) + self._as_event(terms.delta))
+        batch_shape = broadcast(self.batch_shape, delta.shape[1:])
+        return self._copy(self._law, replace(terms, delta=delta), batch_shape)
+
     def affine(self, loc: Any = 0.0, scale: Any = 1.0) -> Self:
         """The law of `loc + scale * Y`, with every method kept. Both arguments broadcast.
 
         A scale that is not positive is refused, or gives NaN if it is a tensor: Pyro's samplers
-        must be able to propose one and reject it.
+        must be able to propose one and reject it. With point masses, both must be fixed numbers.
         """
-        if self._target.support.has_atoms:
+        is_latent = any(getattr(each, "requires_grad", False) for each in (loc, scale))
+        if self._target.has_masses and is_latent:
             raise ValueError(
-                "A distribution with point masses cannot be shifted or scaled. Let the effect "
-                "enter through fit(context=...) and model(X, context=...) instead."
+                "affine would move this distribution's point masses off the observed values, so "
+                "its arguments cannot be latent. Use d.shift(delta) instead."
             )
-        shift = self._read(loc, "loc", whole_events=False)
-        stretch = self._read(scale, "scale", whole_events=False)
-        if not isinstance(scale, Tensor) and not (stretch > 0).all():
+        new_loc = self._read(loc, "loc", whole_events=False)
+        new_scale = self._read(scale, "scale", whole_events=False)
+        if not isinstance(scale, Tensor) and not (new_scale > 0).all():
             raise ValueError(f"scale must be positive; got {scale}.")
-        stretch = torch.where(stretch > 0, stretch, torch.nan)
-        if self._affine:
-            old_shift, old_stretch = map(self._as_event, self._affine)
-            shift, stretch = shift + stretch * old_shift, stretch * old_stretch
-        affine = tuple(
-            each.expand(*each.shape[:-1], *self.event_shape).movedim(-1, 0)
-            if self.event_shape
-            else each[None]
-            for each in (shift, stretch)
-        )
-        batch_shape = broadcast(self.batch_shape, *(each.shape[1:] for each in affine))
-        return type(self)(self._law, self._target, self._anchor, affine, batch_shape)
+        new_scale = torch.where(new_scale > 0, new_scale, torch.nan)
+        if self._terms.scale is not None:
+            new_loc = new_loc + new_scale * self._as_event(self._terms.loc)
+            new_scale = new_scale * self._as_event(self._terms.scale)
+        terms = replace(self._terms, loc=self._as_rows(new_loc), scale=self._as_rows(new_scale))
+        batch_shape = broadcast(self.batch_shape, *(each.shape[1:] for each in terms.tensors()))
+        return self._copy(self._law, terms, batch_shape)
 
     def rsample(self, sample_shape: Any = ()) -> Tensor:
-        """Draws of shape `(*sample_shape, *batch_shape, *event_shape)` that carry gradients."""
-        if self._target.support.has_atoms:
+        """Draws of shape `(*sample_shape, *batch_shape, *event_shape)` that carry gradients.
+
+        A draw that lands on a tie has no gradient. Declared point masses refuse this method.
+        """
+        if self._target.has_masses and not any(each.ties for each in self._target.scalings):
             raise NotImplementedError("Point masses cannot be reparameterised; use sample().")
-        return self._draw(sample_shape)
+        return self._sample(sample_shape)
 
     def sample(self, sample_shape: Any = ()) -> Tensor:
         """Draws without gradients."""
         with torch.no_grad():
-            return self._draw(sample_shape)
+            return self._sample(sample_shape)
 
-    def _draw(self, sample_shape: Any) -> Tensor:
-        shape = self._extended_shape(
-            Size([sample_shape] if isinstance(sample_shape, int) else sample_shape)
-        )
-        z = torch.randn(shape, dtype=self._law.rows.dtype, device=self._anchor.device)
-        return self._chunked(lambda d, z: d._from_normal(z), z, keeps_event=True)
-
-    def _from_normal(self, z: Tensor) -> Tensor:
-        """The float64 values that standard normal ones are mapped to."""
+    def quantiles(self, levels: Sequence[float]) -> Tensor:
+        """Each target's quantiles at the same `levels` for every row, along a first dimension."""
         raise NotImplementedError
 
-    @property
-    def _precision(self) -> torch.dtype:
-        # Masses are differences of nearby probabilities, which float32 cannot resolve.
-        return torch.float64 if self._target.support.bounded else self._law.rows.dtype
+    def interval(self, level: float = 0.9) -> tuple[Tensor, Tensor]:
+        """`(low, high)`: the central interval that holds `level` of the probability."""
+        level = checked_level(level)
+        low, high = self.quantiles([(1 - level) / 2, (1 + level) / 2])
+        return low, high
 
-    def _as_event(self, rows: Tensor) -> Tensor:
+    @property
+    def mode(self) -> Tensor:
+        """The most probable value. Point masses lead if they hold half of the probability."""
+        return self.modes(1)[0][0]
+
+    @torch.no_grad()
+    def modes(self, k: int = 2) -> tuple[Tensor, Tensor]:
+        """`(locations, log_densities)` of the `k` highest peaks, highest first and `k` leading.
+
+        A peak counts if it is 1.25 times as high as the valley between it and each higher peak, and
+        at least a hundredth as high as the highest. Rows with fewer peaks are filled with NaN.
+        """
+        if k < 1:
+            raise ValueError(f"k must be at least 1; got {k}.")
+        locations = self._peaks(k)
+        return locations, self.log_prob(locations)
+
+    def flow_scores(self, low: Tensor, high: Tensor) -> Scores:
+        """What observations in `[low, high]` say about the scores, as `(*batch, targets)`."""
+        raise NotImplementedError
+
+    def _peaks(self, k: int) -> Tensor:
+        raise NotImplementedError
+
+    def _draw(self, z: Tensor) -> Tensor:
+        """Float64 draws, from standard normal ones."""
+        raise NotImplementedError
+
+    def _sample(self, sample_shape: Any) -> Tensor:
+        sample_shape = Size([sample_shape] if isinstance(sample_shape, int) else sample_shape)
+        rows = self._law.rows
+        z = torch.randn(self._extended_shape(sample_shape), dtype=rows.dtype, device=rows.device)
+        return self._chunked(type(self)._draw, z, keeps_event=True)
+
+    def _copy(self, law: Law, terms: Terms, batch_shape: Size | None) -> Self:
+        new = type(self)(law, self._target, terms, batch_shape)
+        new.has_rsample = self.has_rsample
+        return new
+
+    def _with_rows(self, change: Callable[[Tensor], Tensor], batch_shape: Size | None) -> Self:
+        law = replace(self._law, rows=change(self._law.rows))
+        return self._copy(law, self._terms.map(change), batch_shape)
+
+    def _as_event(self, rows: Any) -> Tensor:
         return rows.movedim(0, -1) if self.event_shape else rows.squeeze(0)
 
+    def _as_rows(self, values: Tensor) -> Tensor:
+        if not self.event_shape:
+            return values[None]
+        return values.expand(*values.shape[:-1], *self.event_shape).movedim(-1, 0)
+
+    def _nearest_mass(self, y: Tensor) -> Tensor:
+        """The nearest values that carry a point mass, before any `affine`."""
+        raise NotImplementedError
+
     def _undo_affine(self, y: Tensor) -> Tensor:
-        if not self._affine:
+        if self._terms.scale is None:
             return y
-        shift, stretch = map(self._as_event, self._affine)
-        return (y - shift) / stretch
+        plain = (y - self._as_event(self._terms.loc)) / self._as_event(self._terms.scale)
+        if not self._target.has_masses:
+            return plain
+        mass = self._nearest_mass(plain)
+        return torch.where((self._apply_affine(mass) - y).abs() <= 4e-16 * y.abs(), mass, plain)
 
     def _apply_affine(self, y: Tensor) -> Tensor:
-        if not self._affine:
+        if self._terms.scale is None:
             return y
-        shift, stretch = map(self._as_event, self._affine)
-        return shift + stretch * y
+        return self._as_event(self._terms.loc) + self._as_event(self._terms.scale) * y
+
+    def _observed(self, value: Any, name: str = "value") -> Tensor:
+        """Values of y. One in float32 is on a point mass if the mass rounds to it."""
+        y = self._read(value, name)
+        if self._target.has_masses and str(getattr(value, "dtype", "")).lower().endswith("float32"):
+            mass = self._apply_affine(self._nearest_mass(self._undo_affine(y)))
+            return torch.where(mass.float() == y.float(), mass, y)
+        return y
+
+    def _log_dtype(self, value: Any) -> torch.dtype | None:
+        # Pyro's enumeration cannot mix precisions, so a tensor's is followed as `Normal` would.
+        if isinstance(value, Tensor):
+            return torch.promote_types(value.dtype, self._law.rows.dtype)
+        return None
 
     def _read(self, value: Any, name: str = "value", whole_events: bool = True) -> Tensor:
         """Any container as a float64 tensor that broadcasts against this distribution."""
         is_tensor = isinstance(value, Tensor)
-        value = value if is_tensor else torch.from_numpy(read_numbers(name, value))
+        if not is_tensor:
+            value = torch.from_numpy(read_by_name(name, value, self._target.names))
         shape = self.batch_shape + self.event_shape
         rows = shape[-1] if shape and not self.event_shape else 1
         column = not is_tensor and rows > 1 and value.shape == (rows, 1)
@@ -166,9 +244,11 @@ class RowDistribution(TorchDistribution):
         if column or short or any(1 != a != b != 1 for a, b in sizes):
             raise ValueError(
                 f"{name} has shape {tuple(value.shape)}, but the distribution has shape "
-                f"{tuple(shape)}. Give one value per row and target."
+                f"{tuple(shape)}. Give one value per row and target. To try a grid of values on "
+                "every row, put it on a first dimension of its own: grid[:, None]."
             )
-        return value.to(self._anchor.device, torch.float64, non_blocking=self._anchor.is_cuda)
+        anchor = self._terms.anchor
+        return value.to(anchor.device, torch.float64, non_blocking=anchor.is_cuda)
 
     def _chunked(
         self,
@@ -180,44 +260,40 @@ class RowDistribution(TorchDistribution):
     ) -> Tensor:
         """Run `query(distribution, *values)` in pieces of bounded size.
 
+        Each value reaches the query with all the result's dimensions, though some may have size 1.
+
         Args:
             cost: Flow evaluations per result.
             keeps_event: Whether the result ends with the event dimension.
             dtype: The result's, if it is not y's.
         """
-        event, dtype = self.event_dim, dtype or self._target.dtype
-        cost *= self._target.size * self._law.cost
-        limit = max(CHUNK * (1 if self._anchor.is_cpu else 64) // cost, 1)
+        event = self.event_dim
+        dtype = dtype or self._target.dtype
+        cost *= self._target.size * self._law.cost * self._target.support.cost
+        limit = max(CHUNK * (1 if self._terms.anchor.is_cpu else 64) // cost, 1)
         shape = broadcast(self.batch_shape, *(v.shape[: max(v.dim() - event, 0)] for v in values))
-        values = tuple(value.expand(shape + self.event_shape) for value in values)
+        values = tuple(v[(None,) * (len(shape) + event - v.dim())] for v in values)
+        kept = self.event_shape if keeps_event else Size()
+
+        def full_shape(piece: Tensor) -> Size:
+            return piece.shape[: max(piece.dim() - len(shape) - len(kept), 0)] + shape + kept
+
         if prod(shape) <= limit:
-            return query(self, *values).to(dtype)
-        whole, batch = None, torch.empty(()).expand(1, *self.batch_shape)
-        for block in progress_bar(iterable=_blocks(shape, limit), delay=2):
-            part = self._with_rows(partial(_cut, block), _cut(block, batch).shape[1:])
-            piece = query(part, *(value[block] for value in values))
-            kept = self.event_shape if keeps_event else Size()
+            piece = query(self, *values).to(dtype)
+            return piece.expand(full_shape(piece)).contiguous()
+        whole = None
+        batch = torch.empty(()).expand(1, *self.batch_shape)
+        for block in progress_bar(iterable=chunks.blocks(shape, limit), delay=2):
+            cut = partial(chunks.cut, block)
+            part = self._with_rows(cut, cut(batch).shape[1:])
+            piece = query(part, *(self._as_event(cut(self._as_rows(v))) for v in values))
             if whole is None:  # a list of small results would pin the freed memory between them
-                leading = piece.shape[: piece.dim() - len(shape) - len(kept)]
-                whole = piece.new_empty(leading + shape + kept, dtype=dtype)
+                whole = piece.new_empty(full_shape(piece), dtype=dtype)
             whole[(..., *block, *[slice(None)] * len(kept))] = piece
         assert whole is not None
         return whole
 
 
-def _blocks(shape: Size, limit: int) -> list[tuple[slice, ...]]:
-    """Tile a shape with blocks of at most `limit` entries, by dividing its longest sides."""
-    steps = list(shape)
-    while prod(steps) > limit:
-        longest = max(steps)
-        steps[steps.index(longest)] = max(limit * longest // prod(steps), 1)
-    sides = zip(shape, steps, strict=True)
-    return list(
-        product(*([slice(i, i + step) for i in range(0, size, step)] for size, step in sides))
-    )
-
-
-def _cut(block: tuple[slice, ...], rows: Tensor) -> Tensor:
-    """The part of `(parameters, *batch)` rows that broadcasts to a block."""
-    sides = zip(rows.shape[1:], block[len(block) + 1 - rows.dim() :], strict=True)
-    return rows[(slice(None), *(side if size > 1 else slice(None) for size, side in sides))]
+def nearest(y: Tensor, ordered: Tensor) -> Tensor:
+    """The entry of `ordered` that is closest to each y."""
+    return ordered[torch.bucketize(y.detach().contiguous(), (ordered[1:] + ordered[:-1]) / 2)]

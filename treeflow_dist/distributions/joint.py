@@ -1,9 +1,7 @@
 """The distribution of several targets."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import cache
-from math import inf, log
 from typing import Any
 
 import numpy as np
@@ -11,43 +9,55 @@ import torch
 from torch import Tensor
 from torch.distributions import constraints
 
+from ..flows.laws import AutoregressiveLaw
 from ..numerics import normal
-from ..numerics.peaks import DEPTH, PROMINENCE
-from ..numerics.tensors import constant, grid
-from .base import RESIDUAL_LIMIT
+from ..numerics.levels import checked_level
+from ..numerics.sobol import sobol_scores
+from ..numerics.tensors import broadcast, constant, grid, sort_first
+from . import ascent
+from .base import RowDistribution, nearest
+from .constraints import WithPointMasses
+from .scalar import RESIDUAL_LIMIT, Scores, impossible, log_mass_between
 from .univariate import TreeFlowDistribution
 
 POINTS = 1024
-CANDIDATES, ASCENTS, ASCENT_STEPS = 128, 8, 60
 
 
-@cache
-def sobol_scores(targets: int) -> Tensor:
-    """Fixed `(POINTS, targets)` normal values whose mean and covariance are exactly standard."""
-    with torch.inference_mode(False):
-        engine = torch.quasirandom.SobolEngine(targets, scramble=True, seed=0)
-        levels = engine.draw(POINTS, dtype=torch.float64)
-        z = torch.special.ndtri((levels.mul(POINTS).floor() + 0.5) / POINTS)
-        return z @ torch.linalg.cholesky(z.T @ z / POINTS).inverse().T
-
-
-class JointTreeFlowDistribution(TreeFlowDistribution):
+@TreeFlowDistribution.register
+class JointTreeFlowDistribution(RowDistribution):
     """A `TreeFlowDistribution` with `event_shape == (targets,)`.
 
     `log_prob` and sampling are exact. Integrals are averages over 1,024 fixed Sobol points, so they
     are repeatable, and `cdf` is a step function without a gradient.
+
+    Examples:
+        >>> x = torch.randn(300, 1)
+        >>> d = TreeFlow(max_steps=30).fit(x, x + torch.randn(300, 2))(x[:3])
+        >>> d.covariance_matrix.shape
+        torch.Size([3, 2, 2])
     """
 
-    support = constraints.real_vector
+    @constraints.dependent_property
+    def support(self) -> constraints.Constraint:
+        hull = constraints.real_vector
+        return WithPointMasses(hull) if self._target.has_masses else hull
+
+    def log_prob(self, value: Any) -> Tensor:
+        """The joint log-density, in which a target on one of its ties counts by its mass."""
+        y = self._observed(value)
+        return self._chunked(type(self)._log_prob, y, dtype=self._log_dtype(value))
 
     def cdf(self, value: Any) -> Tensor:
         """The probability that every target is at most its value."""
+        return self._share(torch.le, value)
 
-        def share(points: Tensor, y: Tensor) -> Tensor:
-            below = (points <= y).all(-1).double().mean(0)
-            return below.where(~(y + points[0]).isnan().any(-1), torch.nan)
+    def sf(self, value: Any) -> Tensor:
+        """The probability that every target is above its value."""
+        return self._share(torch.gt, value)
 
-        return self._over_points(share, self._read(value), keeps_event=False)
+    def hazard(self, value: Any) -> Tensor:
+        """Not defined for several targets."""
+        raise NotImplementedError("The hazard is available for one target only.")
 
     def icdf(self, value: Any) -> Tensor:
         """Not defined for several targets."""
@@ -62,10 +72,10 @@ class JointTreeFlowDistribution(TreeFlowDistribution):
 
         def score(points: Tensor, y: Tensor) -> Tensor:
             ranks = grid(torch.arange(POINTS, device=y.device) + 0.5, y.dim()) / POINTS
-            error = y - points.sort(0).values
+            error = y - sort_first(points)
             return 2 * (error * (ranks - (error < 0).double())).mean(0)
 
-        return self._over_points(score, self._read(value))
+        return self._over_points(score, self._observed(value))
 
     def energy_score(self, value: Any) -> Tensor:
         """`E|Y - value| - E|Y - Y'| / 2` with Euclidean distances: the joint form of the CRPS."""
@@ -76,7 +86,7 @@ class JointTreeFlowDistribution(TreeFlowDistribution):
             gaps = sum((points - points[order]).norm(dim=-1).mean(0) for order in orders)
             return (points - y).norm(dim=-1).mean(0) - gaps / (2 * len(orders))
 
-        return self._over_points(score, self._read(value), keeps_event=False)
+        return self._over_points(score, self._observed(value), keeps_event=False)
 
     @property
     def mean(self) -> Tensor:
@@ -100,94 +110,154 @@ class JointTreeFlowDistribution(TreeFlowDistribution):
 
     def entropy(self) -> Tensor:
         """The joint entropy, in nats."""
-        return self._chunked(lambda d: -d._log_prob(d._points()).mean(0), cost=POINTS)
+        return self._chunked(
+            lambda d: -d._log_prob(d._draw(d._scores(len(d.batch_shape)))).mean(0), cost=POINTS
+        )
 
-    def quantiles(self, levels: list[float]) -> Tensor:
+    def quantiles(self, levels: Sequence[float]) -> Tensor:
+        """Each target's quantiles at the same `levels` for every row, along a first dimension."""
         ranks = [min(int(level * POINTS), POINTS - 1) for level in levels]
-        return self._over_points(lambda points: points.sort(0).values[ranks])
+        return self._over_points(lambda points: sort_first(points)[ranks])
+
+    def expectation(self, f: Callable[[Tensor], Tensor]) -> Tensor:
+        """`E[f(Y)]`. `f` gets float64 values of shape `(points, *batch_shape, targets)`."""
+        scores = self._scores(len(self.batch_shape))
+        step = max(2**22 // max(self.batch_shape.numel() * self._target.size, 1), 1)
+        total = self._terms.anchor.new_zeros(())
+        for z in scores.split(step):
+            points = self._chunked(type(self)._draw, z, keeps_event=True, dtype=torch.float64)
+            total = total + f(points).double().sum(0)
+        return (total / POINTS).to(self._target.dtype)
+
+    def expected_shortfall(self, level: float = 0.99) -> Tensor:
+        """Each target's mean over its quantiles above `level`."""
+        ranks = np.arange(1, POINTS + 1) - checked_level(level) * POINTS
+        weights = constant(ranks.clip(0, 1) / ranks.clip(0, 1).sum(), self._terms.anchor)
+        return self._over_points(lambda points: torch.tensordot(weights, sort_first(points), 1))
+
+    def flow_scores(self, low: Tensor, high: Tensor) -> Scores:
+        return Scores.untruncated(*self._evaluate(low)[:2])
 
     def _scores(self, dims: int) -> Tensor:
-        scores = sobol_scores(self._target.size).to(self._anchor.device, non_blocking=True)
-        return scores.view(POINTS, *[1] * dims, self._target.size)
+        size = self._target.size
+        scores = sobol_scores(POINTS, size).to(self._terms.anchor.device, non_blocking=True)
+        return scores.view(POINTS, *[1] * dims, size)
 
-    def _points(self, dims: int | None = None) -> Tensor:
-        return self._from_normal(self._scores(len(self.batch_shape) if dims is None else dims))
+    def _share(self, compare: Callable[[Tensor, Tensor], Tensor], value: Any) -> Tensor:
+        def share(points: Tensor, y: Tensor) -> Tensor:
+            inside = compare(points, y).all(-1).double().mean(0)
+            return inside.where(~(y + points[0]).isnan().any(-1), torch.nan)
+
+        return self._over_points(share, self._observed(value), keeps_event=False)
 
     def _over_points(
         self, reduce: Callable[..., Tensor], *values: Tensor, keeps_event: bool = True
     ) -> Tensor:
         def query(d: JointTreeFlowDistribution, *values: Tensor) -> Tensor:
-            shape = values[0].shape[:-1] if values else d.batch_shape
-            return reduce(d._points(len(shape)).expand(POINTS, *shape, -1), *values)
+            shape = broadcast(d.batch_shape, *(value.shape[:-1] for value in values))
+            return reduce(d._draw(d._scores(len(shape))).expand(POINTS, *shape, -1), *values)
 
         return self._chunked(query, *values, cost=POINTS, keeps_event=keeps_event)
 
-    def _log_prob(self, y: Tensor) -> Tensor:
-        target, finite = self._target, y.isfinite()
-        latent, _ = target.to_latent(self._undo_affine(torch.where(finite, y, 0)))
-        whitening = constant(np.linalg.inv(target.spread).T, latent)
-        residual = (latent - self._as_event(self._anchor)) @ whitening
-        residual = residual.clamp(-RESIDUAL_LIMIT, RESIDUAL_LIMIT).to(self._precision)
-        z, log_det = self._law.to_normal(residual)
-        log_prob = (normal.log_density(z * target.sharpness).sum(-1) + log_det).double()
-        log_prob = log_prob + (target.size * log(target.sharpness) - target.log_unit)
-        if self._affine:
-            log_prob = log_prob - self._affine[1].log().sum(0)
-        return torch.where(finite.all(-1), log_prob, y.detach().clamp(max=-inf).sum(-1))
-
-    def _from_normal(self, z: Tensor) -> Tensor:
-        target = self._target
-        residual = self._law.from_normal(z.to(self._precision) / target.sharpness).double()
-        latent = self._as_event(self._anchor) + residual @ constant(target.spread, residual).T
-        return self._apply_affine(target.from_latent(latent))
-
-    def _peaks(self, k: int) -> Tensor:
-        count = max(ASCENTS, 2 * k)
-        return self._chunked(
-            lambda d: d._separate(d._ascend(count), k), cost=CANDIDATES, keeps_event=True
+    @property
+    def _placement(self) -> tuple[Tensor, Tensor]:
+        """Each target's latent location and width."""
+        terms = self._terms
+        loc = self._as_event(terms.anchor)
+        if terms.delta is not None:
+            units = constant([each.unit for each in self._target.scalings], loc)
+            loc = loc + self._as_event(terms.delta) / units
+        return loc, loc.new_ones(loc.shape[-1]) if terms.width is None else self._as_event(
+            terms.width
         )
 
-    def _ascend(self, count: int) -> Tensor:
-        """Climb from `count` dense, well-spread points, moving in the normal scores."""
-        shape = self.batch_shape + self.event_shape
-        candidates = self._scores(len(self.batch_shape))[:CANDIDATES].expand(-1, *shape)
-        points = self._from_normal(candidates)
-        heights = self._log_prob(points).nan_to_num(-inf)
-        points, choice, starts = points / points.std(0), heights.argmax(0), []
-        room = torch.where(heights > heights.kthvalue(CANDIDATES // 4, 0).values, inf, 0.0)
-        for _ in range(count):  # each start is the dense point farthest from those before
-            starts.append(_pick(candidates, choice))
-            room = room.minimum((points - _pick(points, choice)).norm(dim=-1))
-            choice = room.argmax(0)
-        with torch.inference_mode(False), torch.enable_grad():
-            # Copies, because autograd refuses tensors that were made in inference mode.
-            detached = self._with_rows(lambda rows: rows.detach().clone(), self.batch_shape)
-            weights = {
-                k: v.detach().clone() for k, v in vars(self._law).items() if isinstance(v, Tensor)
-            }
-            detached._law = replace(self._law, **weights)
-            z = torch.stack(starts)
-            step, last = torch.full_like(z, 0.1), torch.zeros_like(z)
-            for _ in range(ASCENT_STEPS):  # resilient steps need no learning rate
-                height = detached._log_prob(detached._from_normal(z.requires_grad_()))
-                direction = torch.autograd.grad(height.sum(), z)[0].sign()
-                step = (step * torch.where(direction * last < 0, 0.5, 1.15)).clamp(max=0.3)
-                z, last = z.detach() + step * direction, direction
-        return self._from_normal(z)
+    def _by_target(self, method: str, values: Tensor, *options: Any) -> list[Any]:
+        pairs = zip(self._target.scalings, values.unbind(-1), strict=True)
+        return [getattr(scaling, method)(value, *options) for scaling, value in pairs]
 
-    def _separate(self, tops: Tensor, k: int) -> Tensor:
-        """The `k` highest tops that a valley parts from every higher one."""
-        heights = self._log_prob(tops).nan_to_num(-inf)
-        eligible = heights > heights.amax(0) - DEPTH
-        along = grid(torch.linspace(0, 1, 12, dtype=tops.dtype, device=tops.device), tops.dim())
-        found = []
-        for _ in range(k):
-            peak = _pick(tops, heights.where(eligible, -inf).argmax(0))
-            found.append(peak.where(eligible.any(0).unsqueeze(-1), torch.nan))
-            valley = self._log_prob(peak + along * (tops - peak)).amin(0)
-            eligible = eligible & (heights - valley > PROMINENCE)
-        return torch.stack(found)
+    def _calibrate(self, z: Tensor) -> tuple[Tensor, Tensor]:
+        """The final scores, and the log-slope that led to them."""
+        if not self._target.calibration:
+            return z, torch.zeros_like(z)
+        z, slope = self._target.calibration(z)
+        return z, slope.log()
 
+    def _evaluate(self, y: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """The scores that enclose each target given the earlier ones, and the log-probability."""
+        target = self._target
+        y = self._undo_affine(y)
+        loc, width = self._placement
+        latent = torch.stack(self._by_target("represent", y), -1)
+        whitening = constant(np.linalg.inv(target.spread).T, latent)
+        residual = (((latent - loc) / width) @ whitening).clamp(-RESIDUAL_LIMIT, RESIDUAL_LIMIT)
+        unit = width * constant(np.diag(target.spread), width)
+        upper, log_slopes = zip(*self._by_target("to_base", y), strict=True)
+        log_slope = torch.stack([each + torch.zeros_like(upper[0]) for each in log_slopes], -1)
+        log_slope = log_slope - unit.log()
+        if self._terms.scale is not None:
+            log_slope = log_slope - self._as_event(self._terms.scale).log()
+        if not target.has_masses:
+            z, log_det = self._law.to_normal(residual.to(self._law.rows.dtype))
+            z, log_gain = self._calibrate(z)
+            return z, z, (normal.log_density(z) + log_gain + log_slope).sum(-1) + log_det
+        assert isinstance(self._law, AutoregressiveLaw)
+        lower = [each for each, _ in self._by_target("to_base", y, True)]
+        conditionals, own = self._law.conditionals(residual)
+        lower_end, upper_end = ((torch.stack(end, -1) - latent) / unit for end in (lower, upper))
+        z, log_det = conditionals.to_normal(torch.stack([own + lower_end, own + upper_end]))
+        (start, end), log_gain = self._calibrate(z)
+        log_density = normal.log_density(start) + log_gain[0] + log_det[0] + log_slope
+        log_prob = torch.where(lower_end < upper_end, log_mass_between(start, end), log_density)
+        return start, end, log_prob.sum(-1)
 
-def _pick(points: Tensor, index: Tensor) -> Tensor:
-    return points.take_along_dim(index[None, ..., None], 0)[0]
+    def _log_prob(self, y: Tensor) -> Tensor:
+        finite = y.isfinite()
+        log_prob = self._evaluate(torch.where(finite, y, 0))[2]
+        return torch.where(finite.all(-1), log_prob, impossible(y).sum(-1))
+
+    def _nearest_mass(self, y: Tensor) -> Tensor:
+        pairs = zip(self._target.scalings, y.unbind(-1), strict=True)
+        return torch.stack(
+            [nearest(one, constant(each.ties, y)) if each.ties else one for each, one in pairs], -1
+        )
+
+    def _draw(self, z: Tensor) -> Tensor:
+        target = self._target
+        z = (target.calibration.inverse(z) if target.calibration else z).to(self._law.rows.dtype)
+        loc, width = self._placement
+        spread = constant(target.spread, loc)
+
+        def settle(i: int, residuals: list[Tensor]) -> Tensor:
+            """Move a draw that fell on a tie to its centre, which is all that `log_prob` knows."""
+            scaling = target.scalings[i]
+            if not scaling.ties:
+                return residuals[i]
+            mixed = torch.stack(residuals, -1).double() @ spread[i, : i + 1]
+            latent = loc[..., i] + width[..., i] * mixed
+            move = scaling.represent(scaling.from_base(latent)) - latent
+            return residuals[i] + move / (width[..., i] * spread[i, i])
+
+        if isinstance(self._law, AutoregressiveLaw):
+            residual = self._law.from_normal(z, settle)
+        else:
+            residual = self._law.from_normal(z)
+        latent = loc + width * (residual.double() @ spread.T)
+        return self._apply_affine(torch.stack(self._by_target("from_base", latent), -1))
+
+    def _peaks(self, k: int) -> Tensor:
+        def query(d: JointTreeFlowDistribution) -> Tensor:
+            shape = d.batch_shape + d.event_shape
+            candidates = d._scores(len(d.batch_shape))[: ascent.CANDIDATES].expand(-1, *shape)
+            with torch.inference_mode(False):
+                fixed = d._detached()
+                return ascent.find_peaks(fixed._draw, fixed._log_prob, candidates.clone(), k)
+
+        return self._chunked(query, cost=ascent.CANDIDATES, keeps_event=True)
+
+    def _detached(self) -> "JointTreeFlowDistribution":
+        """A copy, because autograd refuses tensors that were made in inference mode."""
+        weights = {
+            k: v.detach().clone() for k, v in vars(self._law).items() if isinstance(v, Tensor)
+        }
+        terms = self._terms.map(lambda each: each.detach().clone())
+        return self._copy(replace(self._law, **weights), terms, self.batch_shape)

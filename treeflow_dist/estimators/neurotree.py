@@ -15,14 +15,13 @@ from torch.distributions import Normal, constraints
 from ..data.folds import make_folds
 from ..data.frames import read_frame
 from ..data.matching import check_aligned
-from ..data.observations import Observations
+from ..data.observations import Observations, check_enough
 from ..data.options import real_number, whole_number
 from ..data.schema import Schema
-from ..data.target import Support
+from ..distributions.supports import Support
 from ..features.contract import Examples, Features
 from ..featurizers.soft_trees import NeuroTreeFeaturizer
-from ..model.fitting import check_enough
-from ..model.network import NETWORK_ROWS
+from ..model.pipeline import NETWORK_ROWS
 from ..nn.training import Schedule, train_on_folds
 from ..numerics.progress import progress_bar
 from ..numerics.robust import robust_scale
@@ -168,7 +167,8 @@ class NeuroTreeRegressor(RegressorMixin, _NeuroTreeEstimator):
         is_tweedie = self.loss == "tweedie"
         support = Support.of(constraints.nonnegative if is_tweedie else constraints.real)
         y = self._target(X, y, sample_weight=sample_weight, groups=groups)
-        data = Observations.read(support, self._checked(X, reset=True), y, sample_weight)
+        data = Observations.read(self._checked(X, reset=True), y, sample_weight)
+        support.check(data.low, data.high)
         y = data.low[:, 0]
         loc = 0.0 if is_tweedie else float(np.median(y))
         scale = float(y.mean() or 1.0) if is_tweedie else robust_scale(y)
@@ -226,7 +226,7 @@ class NeuroTreeClassifier(ClassifierMixin, _NeuroTreeEstimator):
             raise ValueError(f"y is missing in row {missing.argmax()}: drop or fill such rows.")
         check_classification_targets(y)
         classes, codes = np.unique(y, return_inverse=True)
-        data = Observations.read(Support(), self._checked(X, reset=True), codes, sample_weight)
+        data = Observations.read(self._checked(X, reset=True), codes, sample_weight)
         if not np.ptp(codes[data.weight > 0]):
             raise ValueError("y has one class; classification needs at least two.")
         counts = np.bincount(codes, data.weight / data.weight.mean())

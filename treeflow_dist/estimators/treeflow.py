@@ -17,7 +17,7 @@ from ..features.context import ContextNet
 from ..features.contract import Featurizer
 from ..featurizers.frozen_trees import CatBoostFeaturizer
 from ..flows.exact import ExactFlow
-from ..model.fitting import Loss
+from ..model.fitting.recipe import Loss
 from ..model.parts import Factory
 from ..model.treeflow import TreeFlow
 from ..numerics.levels import checked_levels

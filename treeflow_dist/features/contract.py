@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -13,24 +13,37 @@ from tqdm import tqdm
 from ..data.folds import Folds
 from ..data.frames import as_index
 from ..data.schema import Table
+from ..numerics.tensors import broadcast
 
 
 @dataclass(frozen=True)
 class Features:
     """Featurized rows. Index them like a tensor of rows, and pass them to the model in place of X.
 
+    A featurizer gives the first four fields. The model adds the others where they apply.
+
     Attributes:
         columns: `(*rows, columns)` scaled numbers.
         levels: `(*rows, category columns)` indexes into one list of all category levels.
         leaves: `(*rows, trees)` indexes into one list of all leaves.
         anchors: `(*rows, folds, width)`: a point prediction of each target in latent units, then
-            any further inputs that differ by fold.
+            any further inputs that differ by fold. The width may be zero.
+        held_out: `(*rows, members)`: marks the member that never saw a row, and so serves it.
+        shift: Float64 `(*rows, targets)` shifts on the link scale.
+        log_width: `(*rows, targets)`: widens the residual by the part of a group's effect that is
+            unknown.
+        recentre, variance: `(*rows, targets)` latent corrections for rows unlike the fitted ones.
     """
 
     columns: Tensor
     levels: Tensor
     leaves: Tensor
     anchors: Tensor
+    held_out: Tensor | None = None
+    shift: Tensor | None = None
+    log_width: Tensor | None = None
+    recentre: Tensor | None = None
+    variance: Tensor | None = None
 
     @property
     def shape(self) -> torch.Size:
@@ -40,24 +53,56 @@ class Features:
         return self.shape[0]
 
     def __getitem__(self, rows: Any) -> "Features":
-        rows, kept = as_index(rows), len(self.shape)
-        return self.map(lambda t: t[(*rows, *[slice(None)] * (t.dim() - kept))])
+        index = as_index(rows)
+        kept = len(self.shape)
+        return self.map(lambda t: t[(*index, *[slice(None)] * (t.dim() - kept))])
 
     def to(self, device: torch.device | str) -> "Features":
         return self.map(lambda t: t.to(device))
 
     def cast(self, like: Tensor) -> "Features":
-        """On the device of `like`, and with its floating-point type."""
-        return self.map(lambda t: t.to(like.device, like.dtype if t.is_floating_point() else None))
+        """On the device of `like`, and with its floating-point type. A shift keeps its digits."""
+        cast = self.map(lambda t: t.to(like.device, like.dtype if t.is_floating_point() else None))
+        return cast if self.shift is None else replace(cast, shift=self.shift.to(like.device))
 
     def map(self, change: Callable[[Tensor], Tensor]) -> "Features":
-        return Features(*map(change, vars(self).values()))
+        return Features(**{k: change(v) for k, v in vars(self).items() if v is not None})
+
+    def adding(self, **terms: Tensor) -> "Features":
+        """With `(..., targets)` terms added to the fields of their names."""
+        totals = {}
+        for name, term in terms.items():
+            term = term.expand(*self.shape, -1)
+            totals[name] = term if (old := getattr(self, name)) is None else old + term
+        return replace(self, **totals)
+
+    def with_columns(self, extra: Tensor) -> "Features":
+        """With `(..., columns)` more columns, whose leading dimensions broadcast with the rows."""
+        shape = broadcast(self.shape, extra.shape[:-1])
+        kept = len(self.shape)
+        wide = self.map(lambda t: t.expand(*shape, *t.shape[kept:]))
+        extra = extra.to(self.columns.dtype).expand(*shape, extra.shape[-1])
+        return replace(wide, columns=torch.cat([wide.columns, extra], -1))
 
     @staticmethod
     def concatenate(parts: Sequence["Features"]) -> "Features":
+        """Join vectors of rows. A field that a part lacks is zero, and a lone anchor repeats."""
         if len(parts) == 1:
             return parts[0]
-        return Features(*map(torch.cat, zip(*(vars(part).values() for part in parts), strict=True)))
+        joined = {}
+        for name in vars(parts[0]):
+            values = [getattr(part, name) for part in parts]
+            if given := [each for each in values if each is not None]:
+                shape = broadcast(*(each.shape[1:] for each in given))
+                zero = given[0].new_zeros(())
+                pairs = zip(parts, values, strict=True)
+                joined[name] = torch.cat(
+                    [
+                        (zero if each is None else each).expand(len(part), *shape)
+                        for part, each in pairs
+                    ]
+                )
+        return Features(**joined)
 
 
 @dataclass(frozen=True)

@@ -51,31 +51,43 @@ def _traced(v: Tensor, *stages: Tensor) -> tuple[Tensor, ...]:
 class _Solve(torch.autograd.Function):
     """The march and the sum of `log(cosh before / cosh after)`, with one short backward pass."""
 
-    @staticmethod
-    def forward(ctx: Any, *inputs: Tensor) -> tuple[Tensor, Tensor]:
-        end, *trace = _traced(*(each.detach() for each in inputs))
-        ctx.save_for_backward(*inputs, *trace)
-        return end, (trace[-2] / trace[-1]).log_().sum(0)
+    generate_vmap_rule = True
 
     @staticmethod
-    def backward(ctx: Any, grad_end: Tensor, grad_log: Tensor) -> tuple[Tensor | None, ...]:
-        inputs, trace = ctx.saved_tensors[:5], ctx.saved_tensors[5:]
+    def forward(*inputs: Tensor) -> tuple[Tensor, ...]:
+        end, *trace = _traced(*(each.detach() for each in inputs))
+        return end, (trace[-2] / trace[-1]).log_().sum(0), *trace
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Tensor, ...], outputs: tuple[Tensor, ...]) -> None:
+        ctx.mark_non_differentiable(*outputs[2:])
+        ctx.set_materialize_grads(False)
+        ctx.save_for_backward(*inputs, *outputs[2:])
+
+    @staticmethod
+    def backward(ctx: Any, *output_grads: Tensor | None) -> tuple[Tensor | None, ...]:
+        inputs = ctx.saved_tensors[:5]
+        trace = ctx.saved_tensors[5:]
+        grad_end, grad_log = (
+            torch.zeros_like(inputs[0]) if grad is None else grad for grad in output_grads[:2]
+        )
         if torch.is_grad_enabled():  # a second derivative needs the trace to depend on the inputs
             trace = _traced(*inputs)[1:]
         starts, before, after, cosh_before, cosh_after = trace
         _, slope, _, gain, _ = inputs
-        pull = grad_log * after / cosh_after
+        grad_cosh = grad_log * after / cosh_after
         jacobian = gain * cosh_before / cosh_after
-        direct = torch.addcmul(grad_log * before / cosh_before, pull, jacobian, value=-1)
+        direct = torch.addcmul(grad_log * before / cosh_before, grad_cosh, jacobian, value=-1)
         grads = [grad_end]
-        carries, sources = (jacobian * slope).unbind(), (direct * slope).unbind()
+        carries = (jacobian * slope).unbind()
+        sources = (direct * slope).unbind()
         for carry, source in zip(carries[::-1], sources[::-1], strict=True):
             grads.append(torch.addcmul(source, carry, grads[-1]))
         if not any(ctx.needs_input_grad[1:]):
             return grads[-1], None, None, None, None
         grad_outputs = torch.stack(grads[-2::-1])
         grad_u = torch.addcmul(direct, jacobian, grad_outputs)
-        grad_beta = (grad_outputs - pull) / cosh_after
+        grad_beta = (grad_outputs - grad_cosh) / cosh_after
         return grads[-1], grad_u * starts, grad_u, grad_beta * before, grad_beta
 
 
@@ -103,7 +115,10 @@ class StagedTransform(FreeFormJacobianTransform):
     sign = 1
 
     def __init__(self, alpha: Tensor, beta: Tensor, log_b: Tensor, centre: Tensor) -> None:
-        self.alpha, self.beta, self.log_b, self.centre = alpha, beta, log_b, centre
+        self.alpha = alpha
+        self.beta = beta
+        self.log_b = log_b
+        self.centre = centre
         super().__init__(partial(_velocity, alpha, beta, log_b, centre), 0.0, float(len(alpha)))
 
     @property
@@ -131,7 +146,7 @@ class StagedTransform(FreeFormJacobianTransform):
         x = torch.broadcast_tensors(x, last_b.squeeze(0))[0]
         inputs = (x, b / earlier_b, offset, self.alpha.exp(), self.beta)
         if any(each.requires_grad for each in inputs) or torch.jit.is_tracing():
-            end, log_cosh_ratio = _Solve.apply(*inputs)
+            end, log_cosh_ratio, *_ = _Solve.apply(*inputs)
         else:  # with nothing to keep, the work stays in the cache
             log_cosh_ratio = torch.zeros_like(x if with_log_det else last_b)
             for end, before, _, cosh_after in _march(*inputs):  # noqa: B007

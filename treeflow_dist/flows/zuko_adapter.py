@@ -11,7 +11,8 @@ import zuko
 from torch import Tensor, nn
 from zuko.transforms import FreeFormJacobianTransform
 
-from .exact import Flow, Law
+from ..numerics.tensors import grid
+from .contract import Flow, Law
 
 MAX_EVALUATIONS = 20_000  # zuko's solver has no limit of its own, and never ends on NaN
 
@@ -60,6 +61,12 @@ class ZukoLaw(Law):
 
     def from_normal(self, z: Tensor) -> Tensor:
         return self._run(z, lambda transform, z: (transform.inv(z),))[0]
+
+    def round_trip_error(self, targets: int) -> float:
+        """The most by which ordinary scores differ after going there and back."""
+        z = grid(torch.linspace(-4, 4, 5).to(self.rows), self.rows.dim() - 1)
+        z = z if self.scalar else z[..., None].expand(*z.shape, targets)
+        return float((self.to_normal(self.from_normal(z), False)[0] - z).abs().nan_to_num().max())
 
     def _run(self, x: Tensor, apply: Callable[[Any, Tensor], Sequence[Tensor]]) -> list[Tensor]:
         x = x.unsqueeze(-1) if self.scalar else x

@@ -6,16 +6,19 @@ import json
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
+import torch
 import zuko
 from torch import nn
 
+from ..data.options import plain
 from ..features.context import ContextNet, ShallowContextNet
 from ..features.contract import Featurizer, Sizes
 from ..featurizers.frozen_trees import CatBoostFeaturizer
 from ..featurizers.soft_trees import NeuroTreeFeaturizer
-from ..flows.exact import ExactFlow, Flow
+from ..flows.contract import Flow
+from ..flows.exact import ExactFlow
 from ..flows.zuko_adapter import PaperFlow, ZukoFlow
 
 Factory = Callable[..., nn.Module]
@@ -34,6 +37,13 @@ BUILT_IN: dict[str, Factory] = {
         zuko.flows.MAF,
     )
 }
+
+
+class Abilities(NamedTuple):
+    """Whether a flow can hold an ensemble, and give ties their masses among several targets."""
+
+    members: bool
+    ties: bool
 
 
 @dataclass(frozen=True)
@@ -56,13 +66,20 @@ class Parts:
                     f"functools.partial(zuko.flows.NSF, bins=16); got a {type(part).__name__}."
                 )
 
-    @property
-    def has_members(self) -> bool:
-        return "members" in inspect.signature(self.flow).parameters
+    def flow_abilities(self, targets: int) -> Abilities:
+        """Found by building a small flow, since a factory's signature may be just `**options`."""
+        parameters = inspect.signature(self.flow).parameters
+        is_named = "members" in parameters
+        with torch.random.fork_rng([]):
+            sample = self.flow(targets, 4, **({"members": 1} if is_named else {}))
+        is_open = any(each.kind is each.VAR_KEYWORD for each in parameters.values())
+        members = is_named or (is_open and isinstance(sample, Flow))
+        return Abilities(members, ties=isinstance(sample, ExactFlow))
 
     def build(self, sizes: Sizes) -> tuple[nn.Module, Flow]:
         context_net = self.context_net(sizes)
-        options = {"members": sizes.members} if self.has_members else {}
+        is_named = "members" in inspect.signature(self.flow).parameters
+        options = {"members": sizes.members} if is_named or sizes.members > 1 else {}
         flow = self.flow(sizes.targets, context_net.out_features, **options)
         return context_net, flow if isinstance(flow, Flow) else ZukoFlow(flow, sizes.targets)
 
@@ -98,6 +115,6 @@ def _describe(factory: Any) -> dict[str, Any] | None:
     if BUILT_IN.get(name) is not factory.func or factory.args:
         return None
     try:
-        return {"name": name, "options": json.loads(json.dumps(factory.keywords))}
+        return {"name": name, "options": json.loads(json.dumps(plain(factory.keywords)))}
     except TypeError:
         return None

@@ -28,6 +28,10 @@ def log_mass(low: Tensor, high: Tensor) -> Tensor:
 def truncate(z: Tensor, low: Tensor, high: Tensor) -> Tensor:
     """The value that has the same rank between `low` and `high` as `z` has on the whole line."""
     mass = log_mass(low, high).exp()
-    below, above = cdf(low) + mass * cdf(z), cdf(-high) + mass * cdf(-z)
+    return score(cdf(low) + mass * cdf(z), cdf(-high) + mass * cdf(-z))
+
+
+def score(below: Tensor, above: Tensor) -> Tensor:
+    """The value with these probabilities on its two sides, taken from the smaller."""
     nearer = torch.special.ndtri(torch.minimum(below, above).clamp(min=1e-300))
     return torch.where(below < above, nearer, -nearer)

@@ -21,3 +21,17 @@ def grid(values: Tensor, dims: int) -> Tensor:
 def constant(values: object, like: Tensor) -> Tensor:
     """Python numbers as a tensor beside `like`, without making its device wait."""
     return torch.as_tensor(np.array(values), dtype=like.dtype).to(like.device, non_blocking=True)
+
+
+def align(rows: Tensor, dims: int) -> Tensor:
+    """Pad `(parameters, *batch)` rows to at least `dims` batch dimensions."""
+    return rows[(slice(None), *[None] * (dims + 1 - rows.dim()))]
+
+
+def sort_first(values: Tensor) -> Tensor:
+    """Sort along the first dimension."""
+    if values.requires_grad or not values.is_cpu or torch.jit.is_tracing():
+        return values.sort(0).values
+    ordered = np.array(values.movedim(0, -1).numpy(), order="C")
+    ordered.sort()  # NumPy's sort is vectorised, and torch's is not
+    return torch.from_numpy(ordered).movedim(-1, 0)

@@ -2,16 +2,29 @@
 
 from typing import Any
 
-from . import featurizer_1, schema_1
+from . import featurizer_1, schema_1, target_1
 
 
 def upgrade(version: int, saved: dict[str, Any]) -> dict[str, Any]:
-    if version > 1:
-        return saved
+    return _from_format_1(saved) if version == 1 else saved
+
+
+def _from_format_1(saved: dict[str, Any]) -> dict[str, Any]:
     state = saved["state"]
-    own = {key: state.pop(key) for key in list(state) if key.startswith("featurizer.")}
-    own = {key.removeprefix("featurizer."): value for key, value in own.items()}
-    saved["parts"]["featurizer"], own = featurizer_1.upgrade(saved["parts"]["featurizer"], own)
-    state |= {f"featurizer.{key}": value for key, value in own.items()}
-    state["_extra_state"]["schema"] = schema_1.upgrade(state["_extra_state"]["schema"])
-    return saved
+
+    def module(name: str) -> dict[str, Any]:
+        prefix = f"{name}."
+        return {key.removeprefix(prefix): state[key] for key in state if key.startswith(prefix)}
+
+    part, featurizer = featurizer_1.upgrade(saved["parts"]["featurizer"], module("featurizer"))
+    fitted = state["_extra_state"]
+    return {
+        "fitted": target_1.upgrade(fitted, schema_1.upgrade(fitted["schema"])),
+        "parts": saved["parts"] | {"featurizer": part},
+        "settings": saved["settings"],
+        "recipe": {},
+        "precision": state["_like"],
+        "featurizer": featurizer,
+        "context_net": module("context_net"),
+        "flow": module("flow"),
+    }

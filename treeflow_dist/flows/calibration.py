@@ -1,0 +1,109 @@
+"""The last step of every flow: one smooth increasing map of the normal score, for all rows."""
+
+from functools import cache
+from typing import Any
+
+import numpy as np
+import torch
+from scipy.interpolate import BSpline
+from torch import Tensor
+
+# Close together where most scores lie, and reaching past the score of any finite residual.
+KNOTS = 3 * np.sinh(0.1 * np.arange(-48, 49))
+_PADDED = np.pad(KNOTS, 2, "edge")
+POSITIONS = (_PADDED[1:-2] + _PADDED[2:-1]) / 2  # where each slope acts most
+STARTS = np.append(KNOTS[0], KNOTS)  # of the pieces, the two straight ends included
+SUBDIVISIONS, NEWTON_STEPS = 8, 2
+
+
+@cache
+def _basis() -> np.ndarray:
+    """`(4, slopes, pieces)`: the cubic that each slope adds to each piece, from the constant up."""
+    spline = BSpline(_PADDED, np.eye(len(POSITIONS)), 2).antiderivative()
+    cubics = np.stack([spline(STARTS, order).T / size for order, size in enumerate([1, 1, 2, 6])])
+    cubics[0] -= spline(0.0)[:, None]
+    cubics[2:, :, [0, -1]] = 0
+    return cubics
+
+
+class Calibration:
+    """A cubic spline for each target, whose slope is a quadratic B-spline with positive weights.
+
+    It has two continuous derivatives, so the density keeps a continuous gradient.
+
+    Args:
+        slopes: Float64 `(targets, len(POSITIONS))` weights.
+        centres: `(targets,)` images of zero.
+    """
+
+    def __init__(self, slopes: Tensor, centres: Tensor) -> None:
+        self.slopes = slopes
+        self.centres = centres
+        cubics = slopes @ torch.from_numpy(_basis())
+        self._cubics = torch.cat([cubics[:1] + centres[:, None], cubics[1:]]).flatten(1)
+        self._guesses: Tensor | None = None
+
+    @classmethod
+    def straight(cls, slope: float, targets: int) -> "Calibration":
+        zeros = torch.zeros(targets, len(POSITIONS), dtype=torch.float64)
+        return cls(zeros + slope, zeros[:, 0])
+
+    def to_record(self) -> dict[str, Any]:
+        # Lists, so that moving or casting a state_dict cannot change them.
+        return {"slopes": self.slopes.tolist(), "centres": self.centres.tolist()}
+
+    @classmethod
+    def from_record(cls, record: dict[str, Any]) -> "Calibration":
+        return cls(*(torch.from_numpy(np.array(record[name])) for name in ("slopes", "centres")))
+
+    def scaled(self, gain: float) -> "Calibration":
+        return Calibration(self.slopes * gain, self.centres * gain)
+
+    def __call__(self, z: Tensor) -> tuple[Tensor, Tensor]:
+        """The calibrated scores and the slope. Several targets lie along the last dimension."""
+        starts = _beside(STARTS, z)
+        piece = torch.bucketize(z.detach().contiguous(), starts[1:])
+        return _cubic(self._select(piece, z), z - starts.take(piece))
+
+    def inverse(self, score: Tensor) -> Tensor:
+        """Interpolate in a fine table, then refine by Newton's method."""
+        fine = np.interp(
+            np.arange(0, len(KNOTS) - 0.99, 1 / SUBDIVISIONS), range(len(KNOTS)), KNOTS
+        )
+        if self._guesses is None:
+            with torch.no_grad():
+                table = self(torch.from_numpy(fine)[:, None].expand(-1, len(self.centres)))[0]
+            self._guesses = table.T.contiguous()
+        images = _beside(self._guesses, score)
+        by_target = score.detach().reshape(-1, len(images)).T.contiguous()
+        step = torch.searchsorted(images, by_target)
+        upper = step.clamp(1, len(fine) - 1)
+        low, high = images.gather(1, upper - 1), images.gather(1, upper)
+        share = ((by_target - low) / (high - low).clamp(min=1e-30)).clamp(0, 1)
+        points = _beside(fine, score)
+        z = torch.lerp(points.take(upper - 1), points.take(upper), share).T.reshape(score.shape)
+        piece = ((step + SUBDIVISIONS - 1) // SUBDIVISIONS).T.reshape(score.shape)
+        start = _beside(STARTS, score).take(piece)
+        cubic = self._select(piece, score)
+        offset = z - start
+        for _ in range(NEWTON_STEPS + (score.dtype == torch.float64)):
+            value, slope = _cubic(cubic, offset)
+            offset = offset - (value - score) / slope
+        return start + offset
+
+    def _select(self, piece: Tensor, like: Tensor) -> list[Tensor]:
+        if (targets := len(self.centres)) > 1:
+            piece = piece + torch.arange(targets, device=piece.device) * len(STARTS)
+        return [row.take(piece) for row in _beside(self._cubics, like)]
+
+
+def _beside(values: np.ndarray | Tensor, like: Tensor) -> Tensor:
+    return torch.as_tensor(values).to(like, non_blocking=True)
+
+
+def _cubic(terms: list[Tensor], x: Tensor) -> tuple[Tensor, Tensor]:
+    constant, linear, square, cube = terms
+    inner = torch.addcmul(square, cube, x)
+    middle = torch.addcmul(linear, inner, x)
+    slope = torch.addcmul(middle, torch.addcmul(inner, cube, x), x)
+    return torch.addcmul(constant, middle, x), slope

@@ -1,0 +1,1 @@
+"""Fitting: a function from observations to fitted parts. `steps` lists what it does."""

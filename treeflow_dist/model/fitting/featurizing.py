@@ -1,0 +1,132 @@
+"""Learn everything that comes before the networks, from a sample of the rows."""
+
+import copy
+from dataclasses import replace
+
+import numpy as np
+import torch
+
+from ...data.folds import Folds
+from ...data.observations import Observations
+from ...data.scaling import Scaling
+from ...data.schema import Schema, Table
+from ...data.ties import Ties
+from ...distributions.supports import Counts, Support, Tied
+from ...distributions.target import Target
+from ...features import Examples, Featurizer
+from ...numerics.progress import progress_bar
+from ..fitted import Fitted
+from ..novelty import Novelty
+from ..novelty.drift import measure_drifts
+from ..novelty.stand_ins import StandIns
+from ..parts import Parts
+from ..structure import Structure, hide_columns
+from ..structure.covariates import Covariates
+from .effects import Design, estimate_effects
+from .pilot import Pilot
+from .ramps import Ramps, read_monotone
+from .recipe import Options
+from .responses import Response
+from .scales import choose_warp, find_masses, fit_scaling
+from .student import imputed
+
+
+def fit_featurizer(
+    parts: Parts, support: Support, data: Observations, folds: Folds, options: Options
+) -> tuple[Featurizer, Fitted]:
+    """The fitted featurizer, and a `Fitted` that still lacks what the networks add."""
+    schema = Schema.infer(data.frame, options.categorical)
+    table = schema.encode(data.frame)
+    signs = read_monotone(options.monotone, table)
+    pilot = Pilot(hide_columns(table, list(signs)), folds, options.seed)
+    targets = data.low.shape[1]
+    abilities = parts.flow_abilities(targets)
+
+    support, ties = find_masses(support, data)
+    if targets > 1 and not abilities.ties:
+        ties = [None] * targets
+    # A shift of a target with ties acts on the latent scale, which must therefore come first.
+    unshifted = np.zeros(data.low.shape)
+    scalings = [Scaling(0.0, 1.0)] * targets
+    if any(ties):
+        scalings = _fit_scalings(support, data, unshifted, ties, pilot, options)
+    structure, shift = _fit_structure(Target(support, scalings), data, table, signs, pilot)
+    if not isinstance(support, Tied):
+        net = _fit_scalings(support, data, shift, [None] * targets, pilot, options)
+        scalings = [old if tie else new for tie, old, new in zip(ties, scalings, net, strict=True)]
+    target = Target(support, scalings, data.target_names)
+
+    low, high = target.to_latent(data.low, shift), target.to_latent(data.high, shift)
+    y = np.stack([imputed(*each, at_random=False) for each in zip(low.T, high.T, strict=True)], 1)
+    # A count with more exposure says more about its rate.
+    weight = data.weight * (np.exp(shift[:, 0] - shift.max()) if isinstance(support, Counts) else 1)
+    members = folds.splits if abilities.members else 1
+    featurizer = copy.deepcopy(parts.featurizer)
+    with progress_bar(options.progress, desc="Trees", total=0) as bar:
+        examples = Examples(
+            pilot.table,
+            y,
+            low,
+            high,
+            weight / weight.mean(),
+            folds,
+            members,
+            options.seed,
+            options.like.device,
+            bar,
+            target.has_masses,
+        )
+        sizes = featurizer.fit(examples)
+    columns = sizes.columns + len(structure.covariates) + bool(data.group_names)
+    sizes = replace(sizes, columns=columns, targets=targets, members=members)
+    novelty = None
+    if options.recipe.widen:
+        novelty = Novelty(StandIns.learn(examples), measure_drifts(examples))
+    return featurizer, Fitted(schema, target, sizes, structure, novelty)
+
+
+def _fit_scalings(
+    support: Support,
+    data: Observations,
+    shift: np.ndarray,
+    ties: list[Ties | None],
+    pilot: Pilot,
+    options: Options,
+) -> list[Scaling]:
+    remove = support.shift(torch.tensor(shift)).to_base
+    low, high = (remove(torch.tensor(each))[0].numpy() for each in (data.low, data.high))
+    warp = None
+    # A warp of one target among several would bend the straight relations between them.
+    if options.recipe.warp and len(ties) == 1 and not (ties[0] and ties[0].is_rating):
+        count_unit = float(np.exp(-np.median(shift))) if support.discrete else 0
+        warp = choose_warp(support, low[:, 0], high[:, 0], data.weight, pilot, count_unit)
+    return [
+        fit_scaling(start, end, data.weight, warp, tie)
+        for start, end, tie in zip(low.T, high.T, ties, strict=True)
+    ]
+
+
+def _fit_structure(
+    target: Target, data: Observations, table: Table, signs: dict[str, int], pilot: Pilot
+) -> tuple[Structure, np.ndarray]:
+    """The structure without its group effects, and each row's shift with a first guess of them."""
+    covariates = Covariates.describe(data.context, data.context_names, target.size)
+    if not (len(covariates) or signs or data.group_names):
+        return Structure(covariates, data.offset_names), data.offset
+    ramps = [Ramps.of(table, name, sign) for name, sign in signs.items()]
+    design = Design(data.context - covariates.loc, ramps)
+    found = [
+        estimate_effects(
+            Response.of(data, column, target), design, data.offset[:, column], data.group, pilot
+        )
+        for column in range(target.size)
+    ]
+    ends = np.cumsum([len(covariates), *(len(each.means) for each in ramps)])
+    linear, *steps = np.split(np.stack([each.weights for each in found], 1), ends[:-1])
+    std_error = np.stack([each.std_errors for each in found], 1)
+    structure = Structure(
+        replace(covariates, estimate=linear, std_error=std_error),
+        data.offset_names,
+        [each.term(weights) for each, weights in zip(ramps, steps, strict=True)],
+    )
+    return structure, np.stack([each.shift for each in found], 1)

@@ -1,0 +1,49 @@
+"""One row alone is no evidence of a tail of its own."""
+
+from dataclasses import replace
+
+import numpy as np
+import torch
+
+from ...data.observations import Observations
+from ...distributions.supports import Support
+
+TAIL_ROWS = 20
+PLAUSIBLE = 5.0  # a real tail's last gap exceeds this many of its usual gaps once in 150 tables
+LEAST_GAP = 0.1
+
+
+def winsorised(data: Observations, support: Support) -> Observations:
+    """Pull each target's farthest value in to where the next ones make it plausible.
+
+    In a power-law tail, the log-ratio of the two farthest distances is exponential, with a mean
+    that the next distances estimate (Hill, 1975). A heavy tail so keeps its largest row, a typing
+    error is tamed, and two far rows vouch for each other.
+    """
+    if np.isfinite(support.high):
+        return data
+    low = data.low.copy()
+    high = low if data.high is data.low else data.high.copy()
+    for column in range(low.shape[1]):
+        rows = np.flatnonzero((low[:, column] == high[:, column]) & (data.weight > 0))
+        shift = support.shift(torch.from_numpy(data.offset[rows, column]))
+        net = shift.to_base(torch.from_numpy(low[rows, column]))[0].numpy()
+        clipped = _clip_ends(net) if len(rows) else net
+        restored = shift.from_base(torch.from_numpy(clipped)).numpy()
+        restored = restored.round() if support.discrete else restored
+        changed = clipped != net
+        low[rows[changed], column] = high[rows[changed], column] = restored[changed]
+    return replace(data, low=low, high=high)
+
+
+def _clip_ends(y: np.ndarray) -> np.ndarray:
+    median = np.median(y)
+    distances = np.abs(y - median)
+    distances = distances[distances > 0]
+    count = min(TAIL_ROWS, len(distances) // 2)
+    if count < 3:
+        return y
+    _, *next_ones = np.log(np.sort(np.partition(distances, -count)[-count:])[::-1])
+    gap = max(np.mean(next_ones[:-1]) - next_ones[-1], LEAST_GAP)
+    reach = np.exp(min(next_ones[0] + PLAUSIBLE * gap, 700))
+    return y.clip(median - reach, median + reach)

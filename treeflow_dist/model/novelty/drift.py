@@ -1,0 +1,162 @@
+"""Measure how much harder later times and new groups are than shuffled folds make them look.
+
+Stand-ins cannot tell, since the trees have memorised whatever those share with their neighbours.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from sklearn.ensemble import ExtraTreesRegressor
+from torch import Tensor
+
+from ...data.schema import Table
+from ...features import Examples
+from ...numerics.hashing import positions, row_keys
+from ...numerics.robust import compress
+from .surprise import count_outside, count_unseen, surprise
+
+MIN_ROWS = 40
+MAX_ROWS = 4000
+MAX_CANDIDATES = 2  # of each kind
+RUN = 16  # rows that are sampled together in time, so that each keeps its neighbours
+SCREENED_ROWS = 50_000
+
+
+@dataclass(frozen=True)
+class Drift:
+    """Extra latent variance for rows that are new in some number columns.
+
+    Attributes:
+        span: For a time column, the `(2,)` range outside which a row is new.
+        keys: Otherwise, sorted hashes of the values that the columns took together.
+    """
+
+    columns: list[int]
+    variance: np.ndarray
+    span: np.ndarray | None = None
+    keys: np.ndarray | None = None
+
+    def variance_of(self, table: Table) -> Tensor | None:
+        values = table.numbers.detach().numpy()[:, self.columns]
+        if self.span is not None:
+            # A row with no time may be from any.
+            new = ~((self.span[0] <= values[:, 0]) & (values[:, 0] <= self.span[1]))
+        else:
+            assert self.keys is not None
+            new = positions(self.keys, row_keys(values)) < 0
+        return torch.from_numpy(np.outer(new, self.variance)) if new.any() else None
+
+
+def measure_drifts(examples: Examples) -> list[Drift]:
+    if len(examples.y) < MIN_ROWS:
+        return []
+    drifts = [*_over_time(examples), *_across_groups(examples)]
+    return [drift for drift in drifts if drift.variance.any()]
+
+
+def _over_time(examples: Examples) -> Iterator[Drift]:
+    """For time columns, and for numbers that only rise from row to row, as a counter does."""
+    numbers = examples.table.numbers.numpy()
+    kinds = np.array([field.kind for field in examples.table.schema.numeric], object)
+    rises = (numbers[1:] > numbers[:-1]).sum(0)
+    counters = (kinds == "number") & (rises >= 20) & ~(numbers[1:] < numbers[:-1]).any(0)
+    for column in [*np.flatnonzero(kinds == "time"), *np.flatnonzero(counters)][:MAX_CANDIDATES]:
+        times = numbers[:, column]
+        weight = surprise(count_outside(times[:, None], examples.folds)[0], len(times))
+        order = np.argsort(times, kind="stable")[: np.count_nonzero(~np.isnan(times))]
+        if not weight or len(order) < MIN_ROWS:
+            continue
+        rows = order[_sample(np.arange(len(order)) // RUN, examples.seed)]
+        cuts = [*np.quantile(times[rows], [0.55, 0.7, 0.85], method="lower"), np.inf]
+        block = np.searchsorted(cuts, times[rows])
+        splits = [(block < k, block == k) for k in (1, 2, 3)]
+        # Half the usual step, so that the span is no row's own time.
+        margin = (times[order[-1]] - times[order[0]]) / len(order) / 2
+        span = np.array([times[order[0]] - margin, times[order[-1]] + margin])
+        yield Drift([int(column)], weight * _extra_error(examples, rows, splits), span=span)
+
+
+def _across_groups(examples: Examples) -> Iterator[Drift]:
+    """For columns whose values recur, and whose targets jump from one value to the next."""
+    numbers = examples.table.numbers.numpy()
+    derived = [field.kind == "calendar" for field in examples.table.schema.numeric]
+    some = slice(SCREENED_ROWS)
+    y = compress(examples.y[some])
+    jumps = np.array([_roughness(column, y) for column in numbers[some].T]) * np.logical_not(
+        derived
+    )
+    for _ in range(MAX_CANDIDATES):
+        if not jumps.any():
+            return
+        _, first, label = np.unique(
+            numbers[:, jumps.argmax()], return_index=True, return_inverse=True
+        )
+        leaders = numbers[first[label[some]]]
+        follows = (numbers[some] == leaders) | (np.isnan(numbers[some]) & np.isnan(leaders))
+        columns = np.flatnonzero(follows.all(0) & (leaders != leaders[0]).any(0))
+        jumps[columns] = 0
+        if weight := surprise(count_unseen(label, examples.folds), len(label)):
+            rows = np.flatnonzero(_sample(label, examples.seed))
+            fold = np.random.default_rng(examples.seed).permutation(len(first))[label[rows]] % 3
+            variance = _extra_error(examples, rows, [(fold != k, fold == k) for k in range(3)])
+            keys = np.unique(row_keys(numbers[:, columns]))
+            yield Drift(columns.tolist(), weight * variance, keys=keys)
+
+
+def _roughness(column: np.ndarray, y: np.ndarray) -> float:
+    """How far the mean targets of adjacent values differ beyond chance, in standard errors."""
+    values, label, counts = np.unique(column, return_inverse=True, return_counts=True)
+    if not 4 <= len(values) <= 0.9 * len(column):
+        return 0.0
+    gaps = np.diff(values[np.isfinite(values)])
+    if not len(gaps) or gaps.max() < 1.5 * gaps.min():  # a full grid has no room for a new value
+        return 0.0
+    means = np.stack([np.bincount(label, each) for each in y.T], 1) / counts[:, None]
+    spare = len(column) - len(values)
+    within = np.square(y - means[label]).sum(0) / spare + 1e-12
+    chance = (1 / counts[1:] + 1 / counts[:-1])[:, None] * within
+    ratio = (np.diff(means, axis=0) ** 2 / chance).mean(0).max()
+    excess = (ratio - 1) / np.sqrt(3 / len(values) + 2 / spare)
+    return excess if excess > 3 else 0.0
+
+
+def _sample(units: np.ndarray, seed: int) -> np.ndarray:
+    """A mask of about `MAX_ROWS` rows: whole units where they are small, else a part of each."""
+    random = np.random.default_rng(seed)
+    count = units.max() + 1
+    share = MAX_ROWS / len(units)
+    share_of_units = max(share, min(200 / count, 1))
+    kept = (random.random(count) < share_of_units)[units]
+    return kept & (random.random(len(units)) < share / share_of_units)
+
+
+def _extra_error(
+    examples: Examples, rows: np.ndarray, splits: list[tuple[np.ndarray, np.ndarray]]
+) -> np.ndarray:
+    """How much larger a forest's squared error is on `splits` than on shuffled folds."""
+    table = examples.table
+    numbers = table.numbers.numpy()[rows]
+    ranks = np.stack([np.unique(each, return_inverse=True)[1] for each in numbers.T], 1)
+    x = np.hstack([ranks, table.codes.numpy()[rows]]).astype(np.float32)
+    y = compress(examples.y[rows])
+
+    def squared_errors(splits: list[tuple[np.ndarray, np.ndarray]]) -> np.ndarray:
+        errors = np.full(y.shape, np.nan)
+        for train, test in splits:
+            if train.any() and test.any():
+                forest = ExtraTreesRegressor(
+                    12, min_samples_leaf=2, max_features=min(x.shape[1], 24), random_state=0
+                ).fit(x[train], y[train, 0] if y.shape[1] == 1 else y[train])
+                errors[test] = np.square(forest.predict(x[test]).reshape(-1, y.shape[1]) - y[test])
+        return errors
+
+    fold = np.random.default_rng(examples.seed).permutation(len(rows)) % 3
+    gaps = squared_errors(splits) - squared_errors([(fold != k, fold == k) for k in range(3)])
+    gaps = gaps[~np.isnan(gaps[:, 0])]
+    if len(gaps) < 2:
+        return np.zeros(y.shape[1])
+    # A gap within two standard errors counts for nothing, and a clear one in full.
+    mean = gaps.mean(0).clip(1e-100)
+    return mean * (1 - 4 * gaps.var(0) / len(gaps) / mean**2).clip(0)

@@ -1,0 +1,181 @@
+"""Ask the model what a new cell could mean, by putting fitted values in its place."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ...data.editing import overwrite, take
+from ...data.schema import Table
+from ...features import Examples
+from .surprise import count_outside, count_unseen, surprise
+
+Predict = Callable[[Table], tuple[Tensor, Tensor]]  # latent `(rows, targets)` centres and spreads
+Edit = Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]
+
+COUNT = 12
+LOST_VARIANCE = 1.12  # so few quantiles have less variance than their column
+MIRRORS = (0.0, 0.7, 1.4, 2.0)  # steps back from the edge, in units of the distance beyond it
+EDGE_ROWS = 5
+MAX_REACH = 3.0  # a value this many ranges away counts as no further
+CHUNK_ROWS = 2048
+
+
+@dataclass(frozen=True)
+class StandIns:
+    """Made-up rows that have the fitted columns' quantiles, and roughly their correlations.
+
+    Attributes:
+        numbers, codes: `(COUNT, columns)` cells.
+        edges: `(2, columns)` means of the lowest few and of the highest few numbers.
+        bounds: `(2, columns)` values past which a number is new. They lie as far outside the
+            fitted range as its last few rows are apart, so that ordinary rows pay nothing.
+        blank, far, unseen: For each column, the surprise of that kind of cell.
+        few_levels: For each category, how much more a new level varies than its levels do.
+    """
+
+    numbers: np.ndarray
+    codes: np.ndarray
+    edges: np.ndarray
+    bounds: np.ndarray
+    blank: np.ndarray
+    far: np.ndarray
+    unseen: np.ndarray
+    few_levels: np.ndarray
+
+    @classmethod
+    def learn(cls, examples: Examples) -> "StandIns":
+        table = examples.table
+        numbers = table.numbers.numpy()
+        codes = table.codes.numpy()
+        rows = len(table)
+        y = examples.y[:, 0]
+        # Real rows lend their ranks, and none of their values.
+        donors = np.argsort(y, kind="stable")[_middles(rows)]
+        summaries = [_summarise(column, donors) for column in numbers.T]
+        quantiles, edges, bounds = np.split(np.reshape(summaries, (-1, COUNT + 4)).T, [-4, -2])
+        varies = edges[1] > edges[0]
+        levels = [_spread_levels(column, y, donors) for column in codes.T]
+        pooled = (codes == 0).sum(0)
+        absent = np.array([count_unseen(column, examples.folds) for column in codes.T], int)
+        counts = np.array([len(each.levels) for each in table.schema.categories])
+        return cls(
+            quantiles,
+            np.array(levels, np.int64).reshape(-1, COUNT).T,
+            edges,
+            bounds,
+            blank=surprise(np.isnan(numbers).sum(0), rows) * varies,
+            far=surprise(count_outside(numbers, examples.folds), rows) * varies,
+            unseen=surprise(np.maximum(pooled, absent), rows) * (counts > 1),
+            few_levels=(counts + 1) / np.maximum(counts - 1, 1),
+        )
+
+    def for_unknown_cells(self, table: Table, predict: Predict) -> tuple[Tensor, Tensor] | None:
+        """How blanks and unseen levels move each row's centre, and add to its variance."""
+        blank = np.isnan(table.numbers.detach().numpy()) * self.blank
+        unseen = (table.codes.numpy() == 0) * self.unseen
+        weight = np.maximum(blank.max(1, initial=0), unseen.max(1, initial=0))
+        if not len(rows := np.flatnonzero(weight)):
+            return None
+
+        def fill(numbers: Tensor, codes: Tensor) -> tuple[Tensor, Tensor]:
+            new_numbers = numbers.isnan() & torch.from_numpy(self.blank > 0)
+            new_codes = (codes == 0) & torch.from_numpy(self.unseen > 0)
+            filled = torch.where(new_numbers, torch.from_numpy(self.numbers)[:, None], numbers)
+            recoded = torch.where(new_codes, torch.from_numpy(self.codes)[:, None], codes)
+            return torch.cat([numbers[None], filled]), torch.cat([codes[None], recoded])
+
+        centres, spreads = _predict_edits(table, rows, fill, predict)
+        few_levels = ((unseen[rows] > 0) * self.few_levels).max(1, initial=1)
+        between = centres[1:].var(0, correction=0) * LOST_VARIANCE * _column(few_levels)
+        move = centres[1:].mean(0) - centres[0]
+        gain = between + spreads[1:].square().mean(0) - spreads[0].square()
+        share = _column(weight[rows])
+        # The moments of a mixture of the row's own law and the stand-ins'.
+        variance = (share * gain + share * (1 - share) * move.square()).clamp(min=0)
+        return _scatter(share * move, rows, len(table)), _scatter(variance, rows, len(table))
+
+    def for_far_values(self, table: Table, predict: Predict) -> Tensor | None:
+        """The variance that values past the fitted range add: the law may change as much out there
+        as it does over the same distance inside.
+        """
+        values = table.numbers.detach().numpy()
+        outside = ((values < self.bounds[0]) | (values > self.bounds[1])) & (self.far > 0)
+        if not len(rows := np.flatnonzero(outside.any(1))):
+            return None
+        low, high = torch.from_numpy(self.edges)
+        span = (high - low).clamp(min=1e-300)
+
+        def overshoot(numbers: Tensor) -> Tensor:
+            """Signed, and in units of the range."""
+            below, above = torch.from_numpy(self.bounds)
+            beyond = torch.where(numbers > above, numbers - above, 0)
+            beyond = torch.where(numbers < below, numbers - below, beyond)
+            return (beyond / span).clamp(-MAX_REACH, MAX_REACH) * torch.from_numpy(self.far > 0)
+
+        def mirror(numbers: Tensor, codes: Tensor) -> tuple[Tensor, Tensor]:
+            beyond = overshoot(numbers)
+            steps = beyond.clamp(-0.5, 0.5) * span * beyond.new_tensor(MIRRORS)[:, None, None]
+            mirrored = torch.where(beyond == 0, numbers, torch.where(beyond > 0, high, low) - steps)
+            return mirrored, codes.expand(len(MIRRORS), -1, -1)
+
+        centres, _ = _predict_edits(table, rows, mirror, predict)
+        reach = (2 * overshoot(table.numbers[rows]).abs().amax(1, keepdim=True)).clamp(min=1)
+        share = _column((outside[rows] * self.far).max(1))
+        variance = (centres[1:] - centres[0]).square().mean(0) * reach * share
+        return _scatter(variance, rows, len(table))
+
+
+def _middles(count: int) -> np.ndarray:
+    """The middle positions of `COUNT` equal parts."""
+    return ((np.arange(COUNT) + 0.5) * count / COUNT).astype(int)
+
+
+def _summarise(column: np.ndarray, donors: np.ndarray) -> np.ndarray:
+    """A column's stand-ins, edges and bounds."""
+    ordered = np.sort(column[np.isfinite(column)])
+    if not len(ordered):
+        return np.zeros(COUNT + 4)
+    # Means of three rows, which are no row's own value unless rows share it.
+    near = np.clip(_middles(len(ordered))[:, None] + [-1, 0, 1], 0, len(ordered) - 1)
+    ranks = np.argsort(np.nan_to_num(column[donors], nan=np.median(ordered)), kind="stable")
+    few = min(EDGE_ROWS, 1 + len(ordered) // 8)
+    edges = [ordered[:few].mean(), ordered[-few:].mean()]
+    low = -np.inf if -np.inf in column else 2 * ordered[0] - ordered[few - 1]
+    high = np.inf if np.inf in column else 2 * ordered[-1] - ordered[-few]
+    return np.concatenate([ordered[near].mean(1)[ranks.argsort()], edges, [low, high]])
+
+
+def _spread_levels(codes: np.ndarray, y: np.ndarray, donors: np.ndarray) -> np.ndarray:
+    """Levels from the lowest mean target to the highest. A new level is a rare one, so frequent
+    levels get less than their share.
+    """
+    counts = np.bincount(codes)
+    order = np.argsort(np.bincount(codes, y) / counts.clip(1), kind="stable")
+    shares = (np.sqrt(counts) * (np.arange(len(counts)) > 0))[order].cumsum()
+    chosen = order[shares.searchsorted((np.arange(COUNT) + 0.5) / COUNT * shares[-1])]
+    return chosen[np.argsort(order.argsort()[codes[donors]], kind="stable").argsort()]
+
+
+def _predict_edits(
+    table: Table, rows: np.ndarray, edit: Edit, predict: Predict
+) -> tuple[Tensor, Tensor]:
+    """`(edits, rows, targets)` predictions. `edit` puts its versions along a first dimension."""
+    parts = []
+    for chunk in np.split(rows, range(CHUNK_ROWS, len(rows), CHUNK_ROWS)):
+        numbers, codes = edit(table.numbers[chunk], table.codes[chunk])
+        copies = take(table, np.tile(chunk, len(numbers)))
+        predicted = predict(overwrite(copies, numbers.flatten(0, 1), codes.flatten(0, 1)))
+        parts.append(torch.stack(predicted).unflatten(1, (len(numbers), len(chunk))))
+    centres, spreads = torch.cat(parts, 2)
+    return centres, spreads
+
+
+def _column(values: np.ndarray) -> Tensor:
+    return torch.from_numpy(values)[:, None]
+
+
+def _scatter(values: Tensor, rows: np.ndarray, count: int) -> Tensor:
+    return values.new_zeros(count, values.shape[1]).index_copy(0, torch.from_numpy(rows), values)
