@@ -195,6 +195,10 @@ class TreeFlowDistribution(RowDistribution):
         z = torch.special.ndtri(constant(level, self._terms.anchor))
         return self._chunked(query, z, cost=quadrature.COST)
 
+    def at_scores(self, z: Tensor) -> Tensor:
+        """The quantiles at levels that are given as normal scores, however far out."""
+        return self._chunked(lambda d, z: d._apply_affine(d._scalar().quantile(z)), z)
+
     def flow_scores(self, low: Tensor, high: Tensor) -> Scores:
         return Scores(*(each[..., None] for each in self._scalar(precise=True).scores(low, high)))
 

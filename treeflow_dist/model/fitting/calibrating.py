@@ -13,6 +13,7 @@ from ...distributions.scalar import Scores
 from ...flows.calibration import POSITIONS, Calibration
 from ...numerics import normal
 from ...numerics.normal import FAR
+from .balance import Balance
 
 TAIL_ROWS = 500  # on each side, these all count; the rows between them are thinned
 BODY_ROWS = 3000
@@ -74,7 +75,7 @@ class Evidence:
         return Evidence(Scores(low, high, lowest, highest), (low < high).double())
 
 
-def fit_calibration(evidence: Evidence) -> Calibration:
+def fit_calibration(evidence: Evidence, balance: Balance | None = None) -> Calibration:
     """Penalised maximum likelihood, shrunk towards a straight map."""
     records = evidence.records()
     positions = torch.from_numpy(POSITIONS)
@@ -119,6 +120,7 @@ def fit_calibration(evidence: Evidence) -> Calibration:
         optimizer.zero_grad()
         calibration, penalty = build()
         total = penalty - evidence.log_likelihood(calibration) - records.log_likelihood(calibration)
+        total = total + balance.penalty(calibration) if balance else total
         total.backward()
         return total
 

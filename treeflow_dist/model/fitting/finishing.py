@@ -12,6 +12,7 @@ from ...flows.calibration import Calibration
 from ...flows.zuko_adapter import ZukoLaw
 from ...nn.training import History, some_rows
 from ..pipeline import Pipeline
+from .balance import Balance
 from .calibrating import Evidence, fit_calibration, rescaled
 from .members import Batch, train_members
 from .recipe import Options
@@ -64,6 +65,15 @@ class Trained:
         joined = Scores(*map(torch.cat, zip(*scores, strict=True)))
         own = Evidence.of(joined, self.held_out.weight.amax(0))
         return ranks.on_all_shards(own, Evidence.concatenate)
+
+    def balance(self) -> Balance | None:
+        """None where the rows have no one mean: with censoring, or with several targets."""
+        rows = self.held_out
+        own = None
+        if rows.high is None and rows.low.dim() == 1:
+            d = self.pipeline.predict(rows.features)
+            own = Balance.of(d, rows.low, rows.weight.amax(0))  # type: ignore[arg-type]
+        return ranks.on_all_shards(own, lambda parts: Balance.total(parts) if all(parts) else None)
 
     def log_likelihood(self) -> float:
         """Of the held-out rows, over all ranks."""
@@ -125,13 +135,15 @@ def calibrated(trained: Trained, rows: Rows, options: Options) -> Trained:
     target = trained.pipeline.fitted.target
     if not options.recipe.calibrate:
         return trained.with_target(calibration=Calibration.straight(1.0, target.size))
-    calibration = ranks.on_all_shards(trained.evidence(), lambda same: fit_calibration(same[0]))
+    # Every rank has the same evidence, and the first fits it, so that all get the same digits.
+    findings = trained.evidence(), trained.balance()
+    calibration = ranks.on_all_shards(findings, lambda same: fit_calibration(*same[0]))
     if rows.validation and trained.held_out is not rows.validation:
         calibration = rescaled(calibration, replace(trained, held_out=rows.validation).evidence())
     return trained.with_target(calibration=calibration)
 
 
-def balanced(trained: Trained) -> Trained:
+def matched_total(trained: Trained) -> Trained:
     """A mixed Poisson whose total matches the rows', unless a few large rows rule that total."""
     trained = trained.with_target(calibration=Calibration.straight(1.0, 1))
     support = trained.pipeline.fitted.target.support

@@ -20,7 +20,7 @@ from ..parts import Parts
 from ..pipeline import Pipeline, encode_in_chunks, point_predictions
 from .calibrating import misfit
 from .featurizing import fit_featurizer
-from .finishing import Rows, Trained, balanced, calibrated, train_flow
+from .finishing import Rows, Trained, matched_total, calibrated, train_flow
 from .grouping import Views, fit_groups
 from .members import Batch
 from .outliers import winsorised
@@ -64,7 +64,7 @@ def fit(
         return calibrated(*attempt(with_residuals(fitted.target, sample)), options)
 
     if isinstance(support, Counts):
-        trained = balanced(attempt(as_poisson(fitted.target, sample))[0])
+        trained = matched_total(attempt(as_poisson(fitted.target, sample))[0])
         # Only a Poisson's mean follows a shift exactly, so cells must be clearly better.
         margin = 4 + 0.003 * len(trained.held_out.low) * ranks.count()
         margin = ranks.on_all_shards(margin, max)
