@@ -8,8 +8,12 @@ import torch
 from scipy.interpolate import BSpline
 from torch import Tensor
 
-# Close together where most scores lie, and reaching past the score of any finite residual.
-KNOTS = 3 * np.sinh(0.1 * np.arange(-48, 49))
+# Close together where most scores lie, near enough out to 30 to place a rare event within a
+# fifth of its size, and reaching past the score of any finite residual.
+_OUTWARD = np.concatenate(
+    [3 * np.sinh(0.1 * np.arange(1, 14)), 5.7 + 0.6 * np.arange(40), np.geomspace(30, 280, 12)]
+)
+KNOTS = np.concatenate([-_OUTWARD[::-1], [0], _OUTWARD])
 _PADDED = np.pad(KNOTS, 2, "edge")
 POSITIONS = (_PADDED[1:-2] + _PADDED[2:-1]) / 2  # where each slope acts most
 STARTS = np.append(KNOTS[0], KNOTS)  # of the pieces, the two straight ends included

@@ -14,6 +14,8 @@ from ..numerics.tensors import align
 from .contract import Law
 from .stages import StagedTransform
 
+TAIL_STIFFNESS = 300
+
 Settle = Callable[[int, list[Tensor]], Tensor]
 
 
@@ -45,7 +47,10 @@ class ExactLaw(Law):
         # Many sets of stages give one density, and the mean of two of them gives another.
         shape = self.rows[2:]
         consensus = (shape.detach() * (learns / learns.sum(0).clamp(min=1))).sum(1, keepdim=True)
-        return ((shape - consensus).square().sum(0) * learns).mean()
+        # The tail weight is an exponent far out, where its noise would smear a rare event.
+        log_tail = self.rows[2]
+        tail_noise = (log_tail - log_tail.detach().mean()).square()
+        return (((shape - consensus).square().sum(0) + TAIL_STIFFNESS * tail_noise) * learns).mean()
 
     def blurred(self, share: Tensor) -> "ExactLaw":
         # A stage whose α and β are zero is the identity.
