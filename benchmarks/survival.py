@@ -28,7 +28,7 @@ def treeflow(X, outcomes, X_test, seed):
     y_upper = np.where(outcomes["event"], outcomes["time"], np.inf)
     model = TreeFlow(support=constraints.positive, seed=seed)
     model.fit(X, outcomes["time"], y_upper=y_upper, progress=False)
-    return 1 - model(X_test).cdf(YEARS[:, None]).numpy().T
+    return model(X_test).sf(YEARS[:, None]).numpy().T
 
 
 def treeflow_ignoring_censoring(X, outcomes, X_test, seed):

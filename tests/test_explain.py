@@ -9,6 +9,7 @@ import polars as pl
 import pytest
 import shap
 from problems import quick, shop, sloped, sloped_model
+from torch.distributions import constraints
 
 from treeflow_dist import CatBoostFeaturizer, TreeFlow, TreeFlowRegressor, explain
 
@@ -24,7 +25,7 @@ def totals(explanation):
 
 
 def new(model, X, **options):
-    return model(X, **options)
+    return model(X, cross_fitted=False, **options)
 
 
 @pytest.mark.parametrize(
@@ -141,6 +142,24 @@ def test_other_inputs_are_held_at_each_rows_own():
         explain.contributions(model, X[rows], context=context)
 
 
+def test_exposure_and_groups_are_each_rows_own():
+    X, _, _ = sloped(300)
+    random = np.random.default_rng(0)
+    exposure, groups = random.uniform(1, 3, 300), pl.Series(random.choice(list("abcdefghij"), 300))
+    y = random.gamma(5, exposure * np.exp(X[:, 0] + (groups < "f").to_numpy()))
+    model = quick(support=constraints.positive).fit(X, y, exposure=exposure, groups=groups)
+
+    def explained(exposure):
+        given = {"exposure": exposure, "groups": groups[:4]}
+        found = explain.contributions(model, X[:4], of=0.5, evaluations=1, **given)
+        np.testing.assert_allclose(totals(found), new(model, X[:4], **given).icdf(0.5), rtol=1e-4)
+        return found.values
+
+    np.testing.assert_allclose(
+        explained(exposure[:4]), exposure[:4, None] * explained(1.0), atol=1e-3
+    )
+
+
 def test_a_regressor_of_several_targets():
     X, y, _ = sloped(200)
     regressor = TreeFlowRegressor(
@@ -150,6 +169,7 @@ def test_a_regressor_of_several_targets():
     rows = sloped(3, seed=1)[0]
     found = explain.contributions(regressor, rows, evaluations=21)
     assert found.shape == (3, 3, 2)
+    assert list(found.output_names) == ["up", "down"]
     np.testing.assert_allclose(totals(found), regressor.predict(rows), atol=1e-6)
 
 

@@ -3,7 +3,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
-from problems import quick, shop
+from problems import fitted, quick, shop
 from scipy import stats
 from sksurv.nonparametric import kaplan_meier_estimator
 from torch.distributions import Exponential, MultivariateNormal, Normal
@@ -78,6 +78,17 @@ def test_density_hatches_a_censored_interval(ax):
     hatched = plots.density(Normal(0.0, 1.0), [1.0], y_upper=[np.inf], ax=ax).collections[-1]
     x = hatched.get_paths()[0].vertices[:, 0]
     assert 1 <= x.min() < 1.05 < 3 < x.max()
+
+
+def test_density_draws_a_point_mass_as_a_stem_and_not_in_the_curve(ax):
+    model, rows = fitted("tied")
+    d = model(rows[:1])
+    curve, stem = plots.density(d, ax=ax).lines
+    mass = d.log_prob(0.0).exp().item()
+    np.testing.assert_allclose(stem.get_xydata(), [[0, mass]])
+    area = np.trapezoid(curve.get_ydata(), curve.get_xdata())
+    assert area == pytest.approx(1 - mass, abs=0.005)
+    assert 0 not in curve.get_xdata()
 
 
 def test_survival_draws_each_group_beside_kaplan_meier(ax):

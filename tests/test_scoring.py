@@ -1,10 +1,11 @@
 import numpy as np
+import pandas as pd
 import properscoring
 import pyro.distributions as dist
 import pytest
 import scoringrules
 import torch
-from problems import fitted
+from problems import fitted, quick, sloped
 from scipy import integrate, stats
 from torch.testing import assert_close
 
@@ -207,6 +208,17 @@ def test_wrong_shapes_give_both_shapes(score):
         score(NORMAL, Y[:, None])
     with pytest.raises(ValueError, match=r"\(20, 50\).*\(20,\)"):
         scoring.crps(SAMPLES.T, Y)
+
+
+def test_a_table_of_targets_is_matched_by_name():
+    X, y, _ = sloped(200)
+    targets = pd.DataFrame({"up": y, "down": 50 + X[:, 1]})
+    d = quick(max_steps=5).fit(X, targets)(X[:5])
+    ordered, swapped = targets[:5].to_numpy(), targets[:5][["down", "up"]]
+    for score in (scoring.log_score, scoring.crps, scoring.coverage):
+        assert_close(score(d.mask(True), swapped), score(d, ordered))
+    with pytest.raises(ValueError, match=r"lacks the fitted columns \['up'\]"):
+        scoring.log_score(d, swapped.rename(columns={"up": "left"}))
 
 
 def test_compare_pairs_its_differences():

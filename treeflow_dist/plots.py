@@ -55,22 +55,23 @@ def density(
     marginals = Marginals.of(forecast)
     values = _density_points(marginals, observed)
     heights = marginals.log_density(values).exp()
-    atoms = grid(values.new_tensor(marginals.atoms), marginals.like.dim())
-    masses = _by_curve(marginals.log_density(atoms).exp()) if len(atoms) else None
+    is_curve = _by_curve(~marginals.is_atom(values))
     marker = "o" if marginals.discrete else ""
     lines = []
     for row, (x, height) in enumerate(zip(_by_curve(values), _by_curve(heights), strict=True)):
-        is_curve = ~np.isin(x, marginals.atoms)
-        x = x[is_curve]
-        height = height[is_curve]
+        x = x[is_curve[row]]
+        height = height[is_curve[row]]
         lines += ax.plot(x, height, marker=marker, markersize=4)
         color = lines[-1].get_color()
         ax.fill_between(x, height, color=color, alpha=0.12, linewidth=0)
         if observed:
             low, high = (_numpy(end).flat[row] for end in observed)
             _mark_observed(ax, x, height, low, high, color)
-        if masses is not None:
-            _draw_stems(ax, np.array(marginals.atoms), masses[row], color)
+    if marginals.atoms:
+        atoms = torch.stack(marginals.atoms)
+        masses = marginals.log_density(atoms).exp()
+        for line, where, mass in zip(lines, _by_curve(atoms), _by_curve(masses), strict=True):
+            _draw_stems(ax, where, mass, line.get_color())
     if marginals.discrete:
         ax.set_ylabel("probability")
     if labels is not None:
@@ -209,7 +210,7 @@ def heatmap(x: Any, forecast: Forecast, ax: Axes | None = None) -> Axes:
     edges = np.append(centres - step / 2, centres[-1] + step / 2)
     mass = _numpy(marginals.cdf(marginals.like.new_tensor(edges)[:, None]).diff(dim=0))[:, order]
     # Point masses may saturate the scale. As the peak, one would wash out the rest.
-    has_atom = np.histogram(marginals.atoms, edges)[0] > 0
+    has_atom = np.histogram([_numpy(atom) for atom in marginals.atoms], edges)[0] > 0
     peak = mass[~has_atom].max(0, initial=1 / len(centres))
     ax.pcolormesh(x, centres, mass / peak, cmap="Blues", vmin=0, vmax=1, rasterized=True)
     return ax

@@ -86,7 +86,7 @@ print("likeliest 75%:", " or ".join(f"{a:.0f} to {b:.0f}" for a, b in zip(low, h
 # Any other question is one call away. Is there time for an hour's lunch?
 
 # %%
-chance = 1 - cases.cdf(60.0)
+chance = cases.sf(60.0)
 for case, p in zip(["not timed", "short", "long"], chance, strict=True):
     print(f"{case:>10}: {p:.0%} chance that you are back in time")
 

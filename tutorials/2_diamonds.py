@@ -55,7 +55,7 @@ asks = torch.linspace(0.9, 1.5, 121).double()[:, None]  # as multiples of the me
 
 
 def expected_revenue(d):
-    sells = 1 - d.cdf(d.icdf(0.5) + asks.log())
+    sells = d.sf(d.icdf(0.5) + asks.log())
     return sells * asks + (1 - sells) * DEALER
 
 

@@ -68,7 +68,7 @@ def quantiles_along(
         if d.event_shape:
             raise ValueError(f"This needs one target, but the model has {d.event_shape[0]}.")
         quantiles = d.quantiles(levels).double().unflatten(1, (len(along), count)).mean(2)
-    if any(field.name == name for field in rows.model._state.schema.categories):
+    if rows.model.columns["kind"][name] == "category":
         along = along.astype("category")
     return pd.DataFrame(quantiles.T.numpy(force=True), along, levels)
 

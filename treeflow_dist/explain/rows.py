@@ -52,13 +52,13 @@ class Rows:
     def predict(self, altered: pd.DataFrame, origins: np.ndarray) -> TreeFlowDistribution:
         """The law of each altered row, given the other inputs of the row at its origin."""
         held = {name: _take(values, origins) for name, values in self.held.items()}
-        return self.model(altered.reset_index(drop=True), **held)
+        return self.model(altered.reset_index(drop=True), cross_fitted=False, **held)
 
 
 def read_table(model: TreeFlow, X: Any, label: str) -> pd.DataFrame:
     """The model's columns from any container. Unused ones may be absent."""
-    schema = model._state.schema
-    names = schema.names
+    kinds = model.columns["kind"]
+    names = list(kinds.index)
     frame = read_frame(X, names, label)
     if not len(frame):
         raise ValueError(f"{label} has no rows.")
@@ -70,7 +70,7 @@ def read_table(model: TreeFlow, X: Any, label: str) -> pd.DataFrame:
         raise ValueError(
             f"{label} has {len(frame.columns)} columns, but the model was fitted on {len(names)}."
         )
-    used = [field.name for field in schema.fields if field.kind != "unused"]
+    used = kinds.index[kinds != "unused"]
     if lacking := [name for name in used if name not in matches]:
         raise ValueError(f"{label} lacks the fitted columns {lacking[:10]}.")
     return pd.DataFrame({name: frame.columns[matches[name]] for name in names if name in matches})

@@ -1,6 +1,6 @@
 """Pair a forecast with its observations, and draw from it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import wraps
 from math import inf
 from typing import Any, ParamSpec, TypeAlias, TypeVar
@@ -11,7 +11,9 @@ from pyro.distributions import MaskedDistribution
 from torch import Tensor
 from torch.distributions import Distribution, Independent
 
+from ..data.frames import as_array
 from ..data.matching import check_aligned, read_by_name
+from ..distributions.base import RowDistribution
 from ..numerics.seeding import seeded
 
 Forecast: TypeAlias = Any  # a distribution, or samples along the first dimension
@@ -30,6 +32,7 @@ def as_tensor(label: str, values: Any, names: list[str] | None = None) -> Tensor
 
 def pair(forecast: Forecast, y: Any, label: str = "y") -> tuple[Forecast, Tensor]:
     """Check that a forecast has y's shape. Masked rows get a NaN observation."""
+    is_single = not isinstance(y, Mapping | list) and as_array(y).dtype == np.float32
     y = as_tensor(label, y, target_names(forecast)).double()
     if not isinstance(forecast, Distribution):
         samples = as_tensor("forecast", forecast)
@@ -49,6 +52,7 @@ def pair(forecast: Forecast, y: Any, label: str = "y") -> tuple[Forecast, Tensor
         )
     forecast, is_scored = _unmask(forecast)
     y = y.to(draw(forecast, 1).device)
+    y = to_double(forecast, y.float()) if is_single else y
     is_scored = is_scored.view(is_scored.shape + (1,) * len(forecast.event_shape))
     return forecast, y.where(is_scored.to(y.device), torch.nan)
 
@@ -106,6 +110,11 @@ def target_names(forecast: Forecast) -> list[str] | None:
     while not hasattr(forecast, "target_names") and hasattr(forecast, "base_dist"):
         forecast = forecast.base_dist
     return getattr(forecast, "target_names", None)
+
+
+def to_double(d: Distribution, y: Tensor) -> Tensor:
+    """Values in float64. One that is a point mass rounded to float32 is put back on that mass."""
+    return d._observed(y) if isinstance(d, RowDistribution) else y.double()
 
 
 def draw(forecast: Forecast, count: int = 2000) -> Tensor:

@@ -18,7 +18,7 @@ from zuko.utils import bisection
 
 from ..numerics import normal, peaks, quadrature
 from ..numerics.tensors import grid
-from .forecasts import Forecast, draw, log_prob
+from .forecasts import Forecast, draw, log_prob, to_double
 from .tails import tail
 
 PIECE = 2**22  # elements that are worked on at a time
@@ -30,12 +30,13 @@ class Marginals(ABC):
     Attributes:
         like: Float64 zeros with the forecast's shape and device.
         discrete: Whether the values are integers.
-        atoms: The values that carry a point mass in a law that is otherwise continuous.
+        atoms: The values that carry a point mass in a law that is otherwise continuous,
+            each with the shape of `like`.
     """
 
     like: Tensor
     discrete = False
-    atoms: tuple[float, ...] = ()
+    atoms: tuple[Tensor, ...] = ()
 
     @staticmethod
     def of(forecast: Forecast) -> "Marginals":
@@ -68,7 +69,12 @@ class Marginals(ABC):
 
     def cdf_below(self, x: Tensor) -> Tensor:
         """`P(Y < x)`."""
-        return self.cdf(self._just_below(x))
+        below = self.cdf(self._just_below(x))
+        if not self.atoms:
+            return below
+        # Rounding can undo the step below an atom, as when the law is moved.
+        without_mass = (self.cdf(x) - self.log_density(x).exp()).clamp(min=0)
+        return torch.where(self.is_atom(x), without_mass, below)
 
     def between(self, low: Tensor, high: Tensor) -> Tensor:
         """`P(low <= Y <= high)`, taken from the nearer tail so that a small one stays accurate."""
@@ -80,7 +86,10 @@ class Marginals(ABC):
         return x.ceil() - 1 if self.discrete else x - x.abs() * 1e-15 - 1e-300
 
     def is_atom(self, x: Tensor) -> Tensor:
-        return torch.isin(x, x.new_tensor(self.atoms))
+        found = torch.zeros_like(x + self.like, dtype=torch.bool)
+        for atom in self.atoms:
+            found |= x == atom
+        return found
 
     def quantiles(self, levels: Any) -> Tensor:
         """Quantiles at the same levels for every row, along a new first dimension."""
@@ -103,7 +112,7 @@ class _Exact(Marginals):
         self.like = torch.zeros_like(draw(d, 1)[0], dtype=torch.float64)
         self.d = d.base_dist if isinstance(d, ExpandedDistribution) else d
         self.discrete = d.support.is_discrete
-        self.atoms = getattr(self.d, "atoms", ())
+        self.atoms = tuple(atom + self.like for atom in getattr(self.d, "atoms", ()))
         self.cdf(self.like)  # raises NotImplementedError if there is none
 
     def cdf(self, x: Tensor) -> Tensor:
@@ -119,7 +128,7 @@ class _Exact(Marginals):
         level = level + self.like
         if not isinstance(self.d, td.TransformedDistribution):  # its icdf ignores a decreasing map
             with suppress(NotImplementedError):
-                return self.d.icdf(level).double()
+                return to_double(self.d, self.d.icdf(level))
         # One bracket in asinh(x) holds every scale, out to 1e34.
         x = bisection(lambda u: self.cdf(u.sinh()), level, -80.0, 80.0, n=56).sinh()
         return x.round() if self.discrete else x
