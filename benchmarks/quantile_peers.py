@@ -7,6 +7,7 @@ Each function fits one and returns its quantile function, from rows and levels t
 import os
 
 import numpy as np
+from properscoring import crps_ensemble
 from scipy.interpolate import make_interp_spline
 from scipy.special import ndtri
 from sklearn.compose import make_column_transformer
@@ -82,8 +83,8 @@ def lightgbm(split):
     return quantiles
 
 
-def lightgbmlss(split):
-    """A spline flow on the standardised target, stopped early on a fifth of the rows."""
+def spline_flow(split, stabilization="MAD", eta=0.05, lambda_l2=300):
+    """LightGBMLSS on the standardised target, stopped early on a fifth of the rows."""
     import lightgbm as lgb
     import torch
     from lightgbmlss.distributions.SplineFlow import SplineFlow
@@ -94,12 +95,13 @@ def lightgbmlss(split):
     mean = part.y.mean()
     sd = part.y.std()
     bound = float(np.abs(split.y - mean).max() / sd * 1.05)
-    flow = SplineFlow(bound=bound, stabilization="MAD", initialize=True)
+    flow = SplineFlow(bound=bound, stabilization=stabilization)
     model = LightGBMLSS(flow)
     training = lgb.Dataset(coded(part.X), (part.y - mean) / sd, categorical_feature=positions)
     held = training.create_valid(coded(part.X_test), (part.y_test - mean) / sd)
-    settings = {"eta": 0.05, "max_depth": 4, "max_delta_step": 1, "num_threads": threads()}
-    stop = lgb.early_stopping(20, verbose=False)
+    settings = {"eta": eta, "lambda_l2": lambda_l2, "num_threads": threads()}
+    settings |= {"max_depth": 4, "max_delta_step": 1}  # it diverges without a limit on its steps
+    stop = lgb.early_stopping(30, verbose=False)
     model.train(settings, training, 400, valid_sets=[held], callbacks=[stop])
 
     @torch.no_grad()
@@ -112,6 +114,16 @@ def lightgbmlss(split):
         return mean + sd * law.transforms[0](scores).double().numpy().T
 
     return quantiles
+
+
+def lightgbmlss(split):
+    """The best of four spline flows, by the CRPS of the rows that they stop on."""
+    part = split.holdout()
+    settings = [("MAD", 0.05, 300), ("MAD", 0.15, 300), ("L2", 0.05, 0), ("L2", 0.15, 30)]
+    return min(
+        (spline_flow(split, *each) for each in settings),
+        key=lambda predict: crps_ensemble(part.y_test, predict(part.X_test, midpoints(110))).mean(),
+    )
 
 
 def realmlp(split):

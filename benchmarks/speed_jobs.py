@@ -73,7 +73,7 @@ METHODS = {
     "TreeFlow": treeflow,
     "quantile-forest": quantile_peers.quantile_forest,
     "LightGBM": quantile_peers.lightgbm,
-    "LightGBMLSS": quantile_peers.lightgbmlss,
+    "LightGBMLSS": quantile_peers.spline_flow,
 }
 
 
