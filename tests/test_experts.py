@@ -35,7 +35,7 @@ from treeflow_dist.features import Examples
 from treeflow_dist.numerics.robust import robust_scale
 
 TREES_ONLY = {"trees": 0, "smooth": False, "kernel": False}
-SHORT = KernelSettings(steps=25, batch=100, centres=200)
+SHORT = KernelSettings(steps=25, batch=100, cell_rows=300, centres=300)
 
 
 class With(CatBoostFeaturizer):
@@ -234,8 +234,8 @@ def test_the_kernel_solvers_give_a_gaussian_process_mean():
     rows = np.arange(40.0)[:, None]
     process = GaussianProcessRegressor(lookup, alpha=0.1 / weights[0, 10:], optimizer=None)
     expected = process.fit(rows[10:], y[10:]).predict(rows)
-    exact = kernel._solve_on_rows(k, points, y, weights)
-    sparse = kernel._solve_on_centres(k, points, points, y, weights)
+    exact = kernel._solve(k, points, y, weights)
+    sparse = kernel._interpolate(k, points, k(points, points) @ exact, torch.ones(1, 40) > 0)
     for coefficients in (exact, sparse):
         np.testing.assert_allclose(k(points, points) @ coefficients[0, :, 0], expected, atol=1e-4)
 
@@ -263,7 +263,7 @@ def test_the_written_out_gradient_is_the_marginal_likelihood_s():
 @pytest.mark.parametrize("keep_rows", [False, True])
 def test_the_kernel_follows_a_smooth_function_across_cells(keep_rows):
     X, new = np.random.default_rng(0).uniform(-2, 2, (2, 1500, 2))
-    expert = Kernel(replace(SHORT, keep_rows=keep_rows, cell_rows=400))
+    expert = Kernel(replace(SHORT, keep_rows=keep_rows, exact_rows=500, cell_rows=200))
     found, held_out = anchors(With(expert), X, np.sin(2 * X).prod(1), new)
     assert len(expert.regressions[0].means) > 4
     assert rms(found - np.sin(2 * new).prod(1)) < 0.02

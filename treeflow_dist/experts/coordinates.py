@@ -12,7 +12,7 @@ from .base import Record
 from .inputs import Inputs
 
 KNOTS = 32
-MAX_CATEGORIES = 24
+MAX_CATEGORIES = 20
 CODE_WIDTH = 24  # a category with more levels gets random codes of this width, not indicators
 
 
@@ -47,16 +47,16 @@ class Coordinates:
         counts = np.diff(level_offsets(inputs.table))[categories].tolist()
         return cls(knots, ranks, categories, list(map(_codes, counts)))
 
-    def __call__(self, inputs: Inputs) -> Tensor:
+    def __call__(self, inputs: Inputs, rows: np.ndarray) -> Tensor:
         """`(rows, 2, columns)` values and ranks. For a level, both are its code."""
-        values = inputs.columns.T.contiguous()
+        values = inputs.columns[rows].T.contiguous()
         end = torch.searchsorted(self.knots, values).clamp_(1, self.knots.shape[1] - 1)
         low = self.knots.gather(1, end - 1)
         length = (self.knots.gather(1, end) - low).clamp_(min=1e-12)
         along = ((values - low) / length).clamp_(0, 1)
         ranks = torch.lerp(self.ranks.gather(1, end - 1), self.ranks.gather(1, end), along)
         pairs = zip(self.categories, self.codes, strict=True)
-        codes = [codes[inputs.table.codes[:, i].long()] for i, codes in pairs]
+        codes = [codes[inputs.table.codes[rows, i].long()] for i, codes in pairs]
         return torch.stack([torch.cat([each.T, *codes], 1) for each in (values, ranks)], 1)
 
     def sources(self, inputs: Inputs) -> tuple[Tensor, Tensor]:

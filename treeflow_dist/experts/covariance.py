@@ -66,10 +66,6 @@ class Covariance:
         matern = torch.addcmul(r, r, r, value=1 / 3).add_(1).mul_(_decay(r))
         return _decay(_distances(left.rough, right.rough)).mul_(b).add_(matern, alpha=a)
 
-    def diagonal(self, points: Points) -> Tensor:
-        """Each point's covariance with itself."""
-        return points.linear.square().sum(1) + self.variances[:2].sum() + 1
-
     def __call__(self, left: Points, right: Points) -> Tensor:
         return self.nonlinear(left, right).addmm_(left.linear, right.linear.T).add_(1)
 

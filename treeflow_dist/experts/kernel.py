@@ -13,11 +13,13 @@ from ..features.contract import Examples
 from . import weighted
 from .base import Expert, Prediction, Record
 from .coordinates import Coordinates
-from .covariance import Covariance, Points, learn_covariances
+from .covariance import MIN_NOISE, Covariance, Points, learn_covariances
 from .inputs import Inputs
 
 MIN_ROWS = 6
 BLENDED_ROWS = 3  # in each centre
+MAX_UNSEEN_SHARE = 0.35  # of a centre, in rows that a fold may not see, if the fold is to use it
+CHUNK_ROWS = 16_384
 CHUNK_ENTRIES = 2**16  # of a covariance matrix, that fit in the cache
 
 
@@ -29,9 +31,11 @@ class KernelSettings:
         keep_rows: Put the centres on the fitted rows, and not on blends of several.
         steps, batch: Adam's steps on the covariance, and the rows in each.
         directions: The most learned projections of the columns.
-        cell_rows: A table with more rows is divided into overlapping cells of at most this many.
+        exact_rows: With at most this many rows, the process is solved for all at once, and with
+            more, for each cell alone.
+        cell_rows: The rows in each of the overlapping cells. Twice as many if they are kept.
         centres: The most blended centres in a cell.
-        max_rows: The most rows to learn from.
+        max_rows, max_numbers: Limits on the rows to learn from, and on rows times their width.
         rows_per_parameter: With fewer, each fold learns a covariance of its own. A shared one
             would have seen the held-out rows, and would flatter their errors.
     """
@@ -40,9 +44,11 @@ class KernelSettings:
     steps: int = 80
     batch: int = 224
     directions: int = 8
-    cell_rows: int = 2500
-    centres: int = 1024
+    exact_rows: int = 2500
+    cell_rows: int = 600
+    centres: int = 750
     max_rows: int = 60_000
+    max_numbers: int = 2_500_000
     rows_per_parameter: int = 12
 
 
@@ -98,9 +104,11 @@ class _Regression:
 
 
 class Kernel(Expert):
-    """The mean of a Gaussian process with a learned covariance, on a limited number of centres.
+    """The mean of a Gaussian process with a learned covariance.
 
-    This is the sparse approximation of Snelson and Ghahramani (2006), with fixed pseudo-inputs.
+    The mean is a sum over the fitted rows. So that the model need not keep those, it is replaced,
+    cell by cell, by the sum over blended centres that agrees with it at the centres.
+
     There is a fit for each fold, and a last one for new rows, on all that the serving folds see.
     """
 
@@ -117,17 +125,19 @@ class Kernel(Expert):
         random = np.random.default_rng(examples.seed)
         self.coordinates = Coordinates.infer(inputs)
         source, importance = self.coordinates.sources(inputs)
-        rows = weighted.sample(examples.weight, settings.max_rows, random)
+        width = len(source) + folds.count * examples.y.shape[1]
+        limit = min(settings.max_rows, settings.max_numbers // width)
+        rows = weighted.sample(examples.weight, limit, random)
         sets = np.column_stack([folds.trains, folds.trains[:, folds.serving].any(1)])
         weights = (sets * examples.weight[:, None])[rows].T
         if not len(source) or np.count_nonzero(weights, 1).min() < MIN_ROWS:
             return False
-        x = self.coordinates(inputs)[rows]
+        x = self.coordinates(inputs, rows)
         y = torch.from_numpy(examples.y[rows])
 
         directions = min(settings.directions, len(source), len(rows) // 250)
         parameters = 4 * len(importance) + directions * len(source)
-        shared = len(rows) > min(settings.rows_per_parameter * parameters, settings.cell_rows)
+        shared = len(rows) > min(settings.rows_per_parameter * parameters, settings.exact_rows)
         groups = [weights] if shared else np.split(weights, len(weights))
         covariances = learn_covariances(
             x,
@@ -155,31 +165,41 @@ class Kernel(Expert):
         random: np.random.Generator,
     ) -> _Regression:
         """Fit each cell to each of the `(sets, rows)` weights."""
+        settings = self.settings
         points = covariance.points(x)
         place = _place(points)
-        means, cells = _cells(place, self.settings.cell_rows)
+        whole = len(x) <= settings.exact_rows
+        if settings.keep_rows:
+            means, cells = _cells(place, len(x) if whole else 2 * settings.cell_rows)
+            solutions = [_solve(covariance, points.take(i), y[i], weights[:, i]) for i in cells]
+            return _Regression(covariance, means, x[np.stack(cells)], torch.stack(solutions))
+
+        means, cells = _cells(place, settings.cell_rows)
+        solved = points
+        solution = _solve(covariance, points, y, weights) if whole else torch.empty(0)
         centres = []
         coefficients = []
         for rows in cells:
-            inside = points.take(rows)
-            weight = weights[:, rows]
-            if self.settings.keep_rows:
-                centres.append(x[rows])
-                coefficients.append(_solve_on_rows(covariance, inside, y[rows], weight))
-                continue
-            count = self.settings.centres if len(cells) == 1 else self.settings.centres * 2 // 3
-            centres.append(_blends(x[rows], place[rows], count, random).float())
+            if not whole:
+                solved = points.take(rows)
+                solution = _solve(covariance, solved, y[rows], weights[:, rows])
+            nearest, shares = _blends(place[rows], settings.centres, random)
+            centres.append(torch.einsum("cn,cn...->c...", shares, x[rows[nearest]]).float())
+            # A centre that sits by a held-out row would serve it better than new rows are served.
+            unseen = (torch.from_numpy(weights[:, rows[nearest]] == 0) * shares).sum(2)
             basis = covariance.points(centres[-1].double())
-            coefficients.append(_solve_on_centres(covariance, basis, inside, y[rows], weight))
+            values = covariance(basis, solved) @ solution
+            coefficients.append(_interpolate(covariance, basis, values, unseen < MAX_UNSEEN_SHARE))
         return _Regression(covariance, means, torch.stack(centres), torch.stack(coefficients))
 
     def predict(self, inputs: Inputs, fold: np.ndarray | None = None) -> Prediction:
-        x = self.coordinates(inputs)
-
         def predict(k: int, rows: np.ndarray | slice) -> np.ndarray:
-            if len(self.regressions) == 1:
-                return self.regressions[0](x[rows], k).numpy()
-            return self.regressions[k](x[rows], 0).numpy()
+            shared = len(self.regressions) == 1
+            regression = self.regressions[0 if shared else k]
+            asked = np.arange(len(inputs))[rows]
+            chunks = np.array_split(asked, len(asked) // CHUNK_ROWS + 1)
+            parts = [regression(self.coordinates(inputs, i), k if shared else 0) for i in chunks]
+            return torch.cat(parts).numpy()
 
         if fold is None:
             return Prediction(predict(-1, slice(None))[:, None])
@@ -204,11 +224,10 @@ def _place(points: Points) -> Tensor:
     return torch.cat([points.smooth, points.rough], 1)
 
 
-def _cells(place: Tensor, limit: int) -> tuple[Tensor, list[np.ndarray]]:
-    """The means of cells with like numbers of rows, and the rows in or just outside each."""
-    if len(place) <= limit:
+def _cells(place: Tensor, size: int) -> tuple[Tensor, list[np.ndarray]]:
+    """The means of cells, and `size` rows for each: its own, and then those just outside it."""
+    if len(place) <= size:
         return place.mean(0, keepdim=True), [np.arange(len(place))]
-    size = limit * 3 // 4
     means = torch.stack(_split_evenly(place, ceil(1.5 * len(place) / size)))
     squares = torch.cdist(means, place).square_()
     outside = (squares - squares.amin(0)).sqrt_()
@@ -228,51 +247,32 @@ def _split_evenly(place: Tensor, count: int) -> list[Tensor]:
     return _split_evenly(ordered[:cut], half) + _split_evenly(ordered[cut:], count - half)
 
 
-def _blends(x: Tensor, place: Tensor, limit: int, random: np.random.Generator) -> Tensor:
-    """Centres that are each a random mixture of a row and its nearest others."""
-    seeds = np.resize(random.permutation(len(x)), min(2 * len(x), limit))
+def _blends(place: Tensor, limit: int, random: np.random.Generator) -> tuple[np.ndarray, Tensor]:
+    """For each centre, a row with its nearest others, and their random shares in it."""
+    seeds = np.resize(np.arange(len(place)), min(2 * len(place), limit))
     nearest = torch.cdist(place[seeds], place).topk(BLENDED_ROWS, largest=False).indices
     shares = torch.from_numpy(random.uniform(0.25, 1, nearest.shape))
-    shares /= shares.sum(1, keepdim=True)
-    return torch.einsum("cn,cn...->c...", shares, x[nearest])
+    return nearest.numpy(), shares / shares.sum(1, keepdim=True)
 
 
-def _solve_on_rows(
-    covariance: Covariance, points: Points, y: Tensor, weights: np.ndarray
-) -> Tensor:
+def _solve(covariance: Covariance, points: Points, y: Tensor, weights: np.ndarray) -> Tensor:
     """`(sets, rows, targets)` coefficients of the exact posterior mean."""
     matrix = covariance(points, points)
     coefficients = y.new_zeros(len(weights), *y.shape)
     for solution, weight in zip(coefficients, torch.from_numpy(weights), strict=True):
         rows = weight.nonzero()[:, 0]
         own = matrix[rows][:, rows]
-        own.diagonal().add_(covariance.noise / weight[rows].clamp(1e-30, 100))
+        own.diagonal().mul_(1 + 1e-12).add_(covariance.noise / weight[rows].clamp(1e-30, 100))
         solution[rows] = torch.cholesky_solve(y[rows], torch.linalg.cholesky(own))
     return coefficients
 
 
-def _solve_on_centres(
-    covariance: Covariance, centres: Points, points: Points, y: Tensor, weights: np.ndarray
-) -> Tensor:
-    """`(sets, centres, targets)` coefficients, by ridge regression on whitened covariances."""
-    among = covariance(centres, centres)
-    among.diagonal().mul_(1 + 1e-9).add_(1e-7)
-    factor = torch.linalg.cholesky(among)
-    basis = torch.linalg.solve_triangular(factor, covariance(centres, points), upper=False).T
-    # What the centres cannot express of a row counts as its noise.
-    unexplained = (covariance.diagonal(points) - basis.square().sum(1)).clamp(min=0)
-    precisions = torch.from_numpy(weights) / (covariance.noise + unexplained)
-    # Rows that belong to the same sets add to their normal equations together.
-    patterns, pattern = np.unique(weights > 0, axis=1, return_inverse=True)
-    root = precisions.amax(0).sqrt()[:, None]
-    grams = basis.new_zeros(len(weights), *among.shape)
-    for i, sets in enumerate(patterns.T):
-        rows = pattern.ravel() == i
-        scaled = (basis[rows] * root[rows]).numpy()
-        gram = torch.from_numpy(scaled.T @ scaled)  # NumPy computes only one triangle
-        for k in np.flatnonzero(sets):
-            grams[k] += gram
-    grams.diagonal(dim1=1, dim2=2).mul_(1 + 1e-12).add_(1)
-    moments = basis.T @ (precisions[..., None] * y)
-    whitened = torch.cholesky_solve(moments, torch.linalg.cholesky(grams))
-    return torch.linalg.solve_triangular(factor.T, whitened, upper=True)
+def _interpolate(covariance: Covariance, centres: Points, values: Tensor, used: Tensor) -> Tensor:
+    """`(sets, centres, targets)` coefficients that give `values` at the centres that a set uses."""
+    matrix = covariance(centres, centres)
+    matrix.diagonal().mul_(1 + 1e-9).add_(MIN_NOISE)
+    coefficients = torch.zeros_like(values)
+    for solution, wanted, chosen in zip(coefficients, values, used, strict=True):
+        factor = torch.linalg.cholesky(matrix[chosen][:, chosen])
+        solution[chosen] = torch.cholesky_solve(wanted[chosen], factor)
+    return coefficients

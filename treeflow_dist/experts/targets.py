@@ -148,7 +148,7 @@ def impute_censored(examples: Examples, x: np.ndarray) -> Examples:
     if not censored.any():
         return examples
     mean = np.zeros_like(examples.y)
-    for round_ in range(4):
+    for round_ in range(5):
         if round_:
             mean = _pilot(examples, x)[1]
         mean, sd = _fit_normal(examples, mean)
