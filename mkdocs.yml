@@ -42,6 +42,7 @@ nav:
       - tutorials/7_zeros_counts_censoring.md
   - Manual:
       - how-it-works.md
+      - experts.md
       - tables-and-targets.md
       - pyro.md
       - scoring.md

@@ -143,8 +143,8 @@ def test_anchors_stay_near_the_targets_seen():
 def test_anchors_of_many_noisy_targets_are_not_shrunk():
     X, new, *_ = normals(2000)
     y = 0.9 * X[:, :2].sum(1, keepdims=True) + np.random.default_rng(1).normal(size=(2000, 20))
-    found, _ = anchors(With(BoostedTrees(), Kernel(SHORT)), X, y, new)
-    slopes = np.polyfit(0.9 * new[:, :2].sum(1), found, 1)[0]
+    found, _ = anchors(With(BoostedTrees(), Kernel(SHORT)), X, y / y.std(), new)
+    slopes = np.polyfit(0.9 * new[:, :2].sum(1), found * y.std(), 1)[0]
     np.testing.assert_allclose(slopes, 1, atol=0.1)
 
 

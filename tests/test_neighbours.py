@@ -85,14 +85,14 @@ def test_the_nearest_row_is_about_as_near_as_an_exact_search_finds():
 def test_a_fitted_row_never_consults_itself_or_its_group():
     X, y, item = repeated(900, 1)
     model = neighbours_alone().fit(X, y, groups=item)
-    (fold,) = model._state.folds.values()
+    fold = forest(model).known.argmin(0)
     targets = forest(model).y[:, 0]
 
     def found(fold):
         return item[KDTree(targets[:, None]).query(advice(model, X, fold).nearest)[1]]
 
     assert (found(None) == item).mean() > 0.95
-    assert not (found(fold.numpy()) == item).any()
+    assert not (found(fold) == item).any()
 
 
 def test_weights_decide_among_equal_rows_of_categories():
