@@ -2,7 +2,9 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/uv pip install --quiet
 
-# What test-lowest and test-highest run. `TESTS=` runs everything.
+# What test-lowest and test-highest run. `EXTRA=test TESTS=` runs everything,
+# but some of its tools hold scikit-learn back.
+EXTRA ?= quick-test
 TESTS ?= tests/test_end_to_end.py tests/test_format_1.py tests/test_stages.py tests/test_soap.py tests/test_arviz.py
 OLDEST_PYTHON ?= 3.11
 NEWEST_PYTHON ?= 3.13
@@ -22,12 +24,12 @@ test-lowest: $(BIN)/uv
 	$(BIN)/uv venv --quiet --clear --python $(OLDEST_PYTHON) .venv-lowest
 	$(BIN)/uv pip compile --quiet --python .venv-lowest --resolution lowest-direct --no-deps \
 		--extra plot pyproject.toml --output-file .venv-lowest/bounds.txt
-	$(INSTALL) --python .venv-lowest --constraints .venv-lowest/bounds.txt --editable ".[test]"
+	$(INSTALL) --python .venv-lowest --constraints .venv-lowest/bounds.txt --editable ".[$(EXTRA)]"
 	.venv-lowest/bin/pytest -q $(TESTS)
 
 test-highest: $(BIN)/uv
 	$(BIN)/uv venv --quiet --clear --python $(NEWEST_PYTHON) .venv-highest
-	$(INSTALL) --python .venv-highest --editable ".[test]"
+	$(INSTALL) --python .venv-highest --editable ".[$(EXTRA)]"
 	.venv-highest/bin/pytest -q $(TESTS)
 
 lint: .venv/has-lint

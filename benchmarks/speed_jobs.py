@@ -237,7 +237,9 @@ def features():
         return timed(lambda: TreeFlow().fit(split.X, split.y, progress=False, **options))[1]
 
     def query(rows, job, X):
-        return seconds(partial(job, fitted("TreeFlow", rows)[0], X))
+        model = fitted("TreeFlow", rows)[0]
+        job(model, X[:1])  # shap compiles on its first use
+        return seconds(partial(job, model, X))
 
     def predict(model, X):
         return model(X).icdf(0.9)

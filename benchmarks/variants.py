@@ -5,7 +5,14 @@ from functools import partial
 import numpy as np
 from catboost import CatBoostRegressor
 
-from treeflow_dist import CatBoostFeaturizer, ContextNet, ExactFlow, NeuroTreeFeaturizer, TreeFlow
+from treeflow_dist import (
+    CatBoostFeaturizer,
+    ContextNet,
+    ExactFlow,
+    NeuroTreeFeaturizer,
+    Recipe,
+    TreeFlow,
+)
 
 
 def variant(build):
@@ -56,6 +63,13 @@ ABLATIONS = {
     "no_sine_features": treeflow(context_net=partial(ContextNet, waves=0)),
     "one_member": treeflow(flow=lambda targets, context: ExactFlow(targets, context)),
     "one_stage": treeflow(flow=partial(ExactFlow, stages=1)),
+    "unaligned_members": treeflow(
+        context_net=partial(ContextNet, twins=False), recipe=Recipe(alignment=0)
+    ),
+    "no_calibration": treeflow(recipe=Recipe(calibrate=False)),
+    "no_warp": treeflow(recipe=Recipe(warp=False)),
+    "no_widening": treeflow(recipe=Recipe(widen=False)),
+    "flow_trained_by_adam": treeflow(recipe=Recipe(max_rotated=0)),
 }
 VARIANTS = ABLATIONS | {
     "treeflow": treeflow(),

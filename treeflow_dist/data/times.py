@@ -92,7 +92,8 @@ def supported_parts(wall: np.ndarray) -> list[Part]:
     wall = wall[np.isfinite(wall)]
     first, last = np.quantile(wall, [0.01, 0.99])  # a placeholder such as 1970 is no span
     days = np.floor(wall / DAY).astype(np.int64).view("M8[D]")
-    is_monthly = any(np.ptp(each - each.astype("M8[M]")) == 0 for each in (days, days + 1))
+    offsets = (each - each.astype("M8[M]") for each in (days, days + np.timedelta64(1, "D")))
+    is_monthly = any(np.ptp(each.view(np.int64)) == 0 for each in offsets)
     varies: dict[Part, bool] = {
         # Midnights that summer time moves by an hour are still only dates.
         "hour": len(np.unique(wall % DAY)) > 2 or np.ptp(wall % DAY) % (DAY - 3600) > 3600,
