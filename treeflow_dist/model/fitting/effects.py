@@ -81,22 +81,32 @@ def estimate_effects(
         fit = RandomEffects.fit(response, offset + x @ weights, group)
     plain = weights
     unexplained = design.unexplained(pilot, fit.rows.precision) if x.size else x
-    from_x = np.zeros(len(x))
-    for _ in range(ROUNDS):
-        working = from_x + fit.intercept + fit.rows.residual
-        change = pilot.predict(working, fit.rows.precision) - fit.intercept - from_x
-        from_x = from_x + change.clip(-2 * response.max_step, 2 * response.max_step)
-        fit = RandomEffects.fit(response, offset + x @ weights + from_x, group)
+    within, between = pilot.by_level(group)
+    from_rows = np.zeros(len(x))
+    from_groups = np.zeros(len(x))
+
+    def refit() -> RandomEffects:
+        return RandomEffects.fit(response, offset + x @ weights + from_rows + from_groups, group)
+
+    for done in range(ROUNDS):
+        # At first the groups' effects also hold whatever the rows' own columns explain.
+        working = from_rows + fit.rows.residual + (0 if done else fit.means[group])
+        change = within.predict(working, fit.rows.precision) - from_rows
+        from_rows = from_rows + change.clip(-2 * response.max_step, 2 * response.max_step)
+        fit = refit()
+        if between:
+            _, first, label = np.unique(group, return_index=True, return_inverse=True)
+            means, precision = (each[group[first]] for each in fit.unshrunk())
+            from_groups = between.predict(from_groups[first] + means, precision)[label]
+            fit = refit()
         if x.size:
             rows, targets = _rows(fit, unexplained, weights)
             prior = fit.whiten(centred) * PLAIN_SLOPE**0.5
-            step = (
-                design.solve(np.vstack([rows, prior]), np.append(targets, prior @ plain)) - weights
-            )
-            step = _limited(step, unexplained, response)
+            solved = design.solve(np.vstack([rows, prior]), np.append(targets, prior @ plain))
+            step = _limited(solved - weights, unexplained, response)
             weights = weights + step
-            from_x = from_x - (x - unexplained) @ step
-            fit = RandomEffects.fit(response, offset + x @ weights + from_x, group)
+            from_rows = from_rows - (x - unexplained) @ step
+            fit = refit()
     shift = offset + x @ weights + fit.means[group]
     return Effects(weights, _std_errors(fit, unexplained, design), shift)
 

@@ -2,10 +2,12 @@
 
 import copy
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import torch
 
+from ...data.editing import take
 from ...data.folds import Folds
 from ...data.observations import Observations
 from ...data.scaling import Scaling
@@ -20,6 +22,7 @@ from ..novelty import Novelty
 from ..novelty.drift import measure_drifts
 from ..novelty.stand_ins import StandIns
 from ..parts import Parts
+from ..pipeline import point_predictions
 from ..structure import Structure, hide_columns
 from ..structure.covariates import Covariates
 from .effects import Design, estimate_effects
@@ -81,8 +84,16 @@ def fit_featurizer(
     sizes = replace(sizes, columns=columns, targets=targets, members=members)
     novelty = None
     if options.recipe.widen:
-        novelty = Novelty(StandIns.learn(examples), measure_drifts(examples))
+        drifts = measure_drifts(examples, partial(_anchors, featurizer, examples))
+        novelty = Novelty(StandIns.learn(examples), drifts)
     return featurizer, Fitted(schema, target, sizes, structure, novelty)
+
+
+@torch.no_grad()
+def _anchors(featurizer: Featurizer, examples: Examples, rows: np.ndarray) -> np.ndarray | None:
+    features = featurizer(take(examples.table, rows), examples.folds.tested[rows])
+    points = point_predictions(features.anchors[:, 0], examples.y.shape[1])
+    return points.double().numpy() if points.any() else None
 
 
 def _fit_scalings(

@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
+from scipy.optimize import minimize_scalar
 
 from ... import ranks
 from ...distributions.scalar import Scores
@@ -143,9 +144,20 @@ def calibrated(trained: Trained, rows: Rows, options: Options) -> Trained:
     return trained.with_target(calibration=calibration)
 
 
-def matched_total(trained: Trained) -> Trained:
-    """A mixed Poisson whose total matches the rows', unless a few large rows rule that total."""
-    trained = trained.with_target(calibration=Calibration.straight(1.0, 1))
+def adjusted_poisson(trained: Trained) -> Trained:
+    """A mixed Poisson with the spread that suits its held-out rows, and with their total count
+    unless a few large rows rule that total.
+    """
+    some = replace(
+        trained, held_out=trained.held_out[torch.arange(min(len(trained.held_out.low), PIECE))]
+    )
+
+    def loss(log_gain: float) -> float:
+        straight = Calibration.straight(np.exp(log_gain), 1)
+        return (log_gain / 0.3) ** 2 / 2 - some.with_target(calibration=straight).log_likelihood()
+
+    best = minimize_scalar(loss, bounds=(-1, 0.5), options={"xatol": 0.02})
+    trained = trained.with_target(calibration=Calibration.straight(np.exp(best.x), 1))
     support = trained.pipeline.fitted.target.support
     assert isinstance(support, PoissonCounts)
     if trained.held_out.high is not None:

@@ -1,11 +1,13 @@
 """A cheap cross-fitted regression, for choices that must be made before the experts are fitted."""
 
+from dataclasses import replace
 from functools import cached_property
 
 import numpy as np
 import torch
 from scipy import sparse
 
+from ...data.editing import take
 from ...data.folds import Folds
 from ...data.schema import Table
 from ...experts import boosters
@@ -14,6 +16,7 @@ from ...features.scaler import ColumnScaler, level_indexes
 MAX_LINEAR = 400  # columns and levels
 PENALTIES = np.geomspace(0.3, 1e5, 12)
 MAX_TREE_ROWS = 20_000
+MIN_GROUPS = 5
 
 
 class Pilot:
@@ -43,6 +46,31 @@ class Pilot:
         frequent = np.argsort(-indicators.sum(0), kind="stable")[: MAX_LINEAR // 2]
         numbers = self._numbers[:, :MAX_LINEAR].astype(np.float32)
         return np.hstack([numbers, indicators[:, frequent].toarray()])
+
+    def by_level(self, group: np.ndarray) -> tuple["Pilot", "Pilot | None"]:
+        """A pilot on the columns that vary within groups, and one with a row for each group on
+        the other columns, if there are any.
+        """
+        _, first, label = np.unique(group, return_index=True, return_inverse=True)
+        numbers = self.table.numbers
+        codes = self.table.codes
+        repeats = np.arange(len(group)) != first[label]
+        if len(first) < MIN_GROUPS or not repeats.any():
+            return self, None
+        cells = torch.cat([numbers.nan_to_num(np.pi), codes], 1)
+        is_same = cells[repeats] == cells[first[label][repeats]]
+        # A column that is nearly constant overall is as constant within any groups.
+        by_chance = (cells == cells.roll(len(cells) // 2, 0)).double().mean(0)
+        outer = (1 - is_same.double().mean(0)) < 0.05 * (1 - by_chance)
+        if not outer.any():
+            return self, None
+
+        def keeping(kept: torch.Tensor) -> Table:
+            of_numbers, of_codes = kept.split([numbers.shape[1], codes.shape[1]])
+            return replace(self.table, numbers=numbers.where(of_numbers, 0), codes=codes * of_codes)
+
+        between = Pilot(take(keeping(outer), first), self.folds[first], self.seed)
+        return Pilot(keeping(~outer), self.folds, self.seed), between
 
     def linear(self, y: np.ndarray, weight: np.ndarray) -> np.ndarray:
         """Out-of-fold `(rows, columns)` predictions by ridge regression."""

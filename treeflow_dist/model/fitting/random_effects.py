@@ -54,6 +54,12 @@ class RandomEffects:
             rows = response.linearise(fitted, dispersion)
         return cls(group, intercept, variance, means, np.minimum(variances, variance), rows)
 
+    def unshrunk(self) -> tuple[np.ndarray, np.ndarray]:
+        """Each group's mean residual with its effect left in, and the precision of that."""
+        totals = np.bincount(self.group, self.rows.precision) + 1e-300
+        rest = np.bincount(self.group, self.rows.precision * self.rows.residual) / totals
+        return self.means + rest, totals / (1 + self.variance * totals)
+
     def without_own_row(self) -> tuple[np.ndarray, np.ndarray]:
         """The posterior mean and variance of each row's effect, given the rest of its group."""
         variance = self.variances[self.group]

@@ -96,7 +96,9 @@ def choose_warp(
         knees = knees.clip(COUNT_KNEE * count_unit)
     pilot = Pilot(take(pilot.table, rows), pilot.folds[rows], pilot.seed)
     warps = [None, *(Warp(float(knee), 1e6 * float(sizes.max())) for knee in np.unique(knees))]
-    losses = [_loss(low, high, warp, pilot) + WARP_GAIN * bool(warp) for warp in warps]
+    # Where most rows are censored they cannot decide, and durations are log-like as a rule.
+    margin = WARP_GAIN * (2 * np.mean(low == high) - 1)
+    losses = [_loss(low, high, warp, pilot) + margin * bool(warp) for warp in warps]
     return warps[int(np.argmin(losses))]
 
 

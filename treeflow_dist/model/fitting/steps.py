@@ -20,7 +20,7 @@ from ..parts import Parts
 from ..pipeline import Pipeline, encode_in_chunks, point_predictions
 from .calibrating import misfit
 from .featurizing import fit_featurizer
-from .finishing import Rows, Trained, matched_total, calibrated, train_flow
+from .finishing import Rows, Trained, adjusted_poisson, calibrated, train_flow
 from .grouping import Views, fit_groups
 from .members import Batch
 from .outliers import winsorised
@@ -64,7 +64,7 @@ def fit(
         return calibrated(*attempt(with_residuals(fitted.target, sample)), options)
 
     if isinstance(support, Counts):
-        trained = matched_total(attempt(as_poisson(fitted.target, sample))[0])
+        trained = adjusted_poisson(attempt(as_poisson(fitted.target, sample))[0])
         # Only a Poisson's mean follows a shift exactly, so cells must be clearly better.
         margin = 4 + 0.003 * len(trained.held_out.low) * ranks.count()
         margin = ranks.on_all_shards(margin, max)
@@ -132,7 +132,14 @@ def _with_target(fitted: Fitted, target: Target, sample: Sample) -> Fitted:
     if groups := structure.groups:
         relative_sd = groups.sd * structure.link_unit / target.latent_sd
         structure = replace(structure, groups=replace(groups, relative_sd=relative_sd))
-    return replace(fitted, target=target, structure=structure)
+    novelty = fitted.novelty
+    if novelty:  # drifts were measured in the anchors' units
+        anchors = torch.from_numpy(sample.anchors)
+        slopes = ((target.locate(anchors + 0.1) - target.locate(anchors - 0.1)) / 0.2).numpy()
+        gain = np.median(slopes, 0) ** 2
+        drifts = [replace(each, variance=each.variance * gain) for each in novelty.drifts]
+        novelty = replace(novelty, drifts=drifts)
+    return replace(fitted, target=target, structure=structure, novelty=novelty)
 
 
 def _rows(

@@ -3,7 +3,7 @@
 Stand-ins cannot tell, since the trees have memorised whatever those share with their neighbours.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -15,13 +15,15 @@ from ...data.schema import Table
 from ...features import Examples
 from ...numerics.hashing import positions, row_keys
 from ...numerics.robust import compress
-from .surprise import count_outside, count_unseen, surprise
+from .surprise import share_inside, share_seen
 
 MIN_ROWS = 40
 MAX_ROWS = 4000
 MAX_CANDIDATES = 2  # of each kind
 RUN = 16  # rows that are sampled together in time, so that each keeps its neighbours
 SCREENED_ROWS = 50_000
+
+Anchors = Callable[[np.ndarray], np.ndarray | None]  # some fitted rows' out-of-fold predictions
 
 
 @dataclass(frozen=True)
@@ -49,14 +51,14 @@ class Drift:
         return torch.from_numpy(np.outer(new, self.variance)) if new.any() else None
 
 
-def measure_drifts(examples: Examples) -> list[Drift]:
+def measure_drifts(examples: Examples, anchors: Anchors) -> list[Drift]:
     if len(examples.y) < MIN_ROWS:
         return []
-    drifts = [*_over_time(examples), *_across_groups(examples)]
+    drifts = [*_over_time(examples, anchors), *_across_groups(examples, anchors)]
     return [drift for drift in drifts if drift.variance.any()]
 
 
-def _over_time(examples: Examples) -> Iterator[Drift]:
+def _over_time(examples: Examples, anchors: Anchors) -> Iterator[Drift]:
     """For time columns, and for numbers that only rise from row to row, as a counter does."""
     numbers = examples.table.numbers.numpy()
     kinds = np.array([field.kind for field in examples.table.schema.numeric], object)
@@ -64,7 +66,7 @@ def _over_time(examples: Examples) -> Iterator[Drift]:
     counters = (kinds == "number") & (rises >= 20) & ~(numbers[1:] < numbers[:-1]).any(0)
     for column in [*np.flatnonzero(kinds == "time"), *np.flatnonzero(counters)][:MAX_CANDIDATES]:
         times = numbers[:, column]
-        weight = surprise(count_outside(times[:, None], examples.folds)[0], len(times))
+        weight = share_inside(times[:, None], examples.folds)[0]
         order = np.argsort(times, kind="stable")[: np.count_nonzero(~np.isnan(times))]
         if not weight or len(order) < MIN_ROWS:
             continue
@@ -75,10 +77,11 @@ def _over_time(examples: Examples) -> Iterator[Drift]:
         # Half the usual step, so that the span is no row's own time.
         margin = (times[order[-1]] - times[order[0]]) / len(order) / 2
         span = np.array([times[order[0]] - margin, times[order[-1]] + margin])
-        yield Drift([int(column)], weight * _extra_error(examples, rows, splits), span=span)
+        variance = _extra_error(examples, anchors, rows, splits, np.arange(len(rows)) // RUN)
+        yield Drift([int(column)], weight * variance, span=span)
 
 
-def _across_groups(examples: Examples) -> Iterator[Drift]:
+def _across_groups(examples: Examples, anchors: Anchors) -> Iterator[Drift]:
     """For columns whose values recur, and whose targets jump from one value to the next."""
     numbers = examples.table.numbers.numpy()
     derived = [field.kind == "calendar" for field in examples.table.schema.numeric]
@@ -97,10 +100,11 @@ def _across_groups(examples: Examples) -> Iterator[Drift]:
         follows = (numbers[some] == leaders) | (np.isnan(numbers[some]) & np.isnan(leaders))
         columns = np.flatnonzero(follows.all(0) & (leaders != leaders[0]).any(0))
         jumps[columns] = 0
-        if weight := surprise(count_unseen(label, examples.folds), len(label)):
+        if weight := share_seen(label, examples.folds):
             rows = np.flatnonzero(_sample(label, examples.seed))
             fold = np.random.default_rng(examples.seed).permutation(len(first))[label[rows]] % 3
-            variance = _extra_error(examples, rows, [(fold != k, fold == k) for k in range(3)])
+            splits = [(fold != k, fold == k) for k in range(3)]
+            variance = _extra_error(examples, anchors, rows, splits, label[rows])
             keys = np.unique(row_keys(numbers[:, columns]))
             yield Drift(columns.tolist(), weight * variance, keys=keys)
 
@@ -133,30 +137,51 @@ def _sample(units: np.ndarray, seed: int) -> np.ndarray:
 
 
 def _extra_error(
-    examples: Examples, rows: np.ndarray, splits: list[tuple[np.ndarray, np.ndarray]]
+    examples: Examples,
+    anchors: Anchors,
+    rows: np.ndarray,
+    splits: list[tuple[np.ndarray, np.ndarray]],
+    units: np.ndarray,
 ) -> np.ndarray:
-    """How much larger a forest's squared error is on `splits` than on shuffled folds."""
+    """The squared error that shuffled folds hide, judged by a forest on `splits` of the rows.
+
+    That is at least what the forest gains from shuffling. The experts may memorise more, up to all
+    that the errors of one unit (a group, or a run in time) have in common.
+    """
     table = examples.table
     numbers = table.numbers.numpy()[rows]
     ranks = np.stack([np.unique(each, return_inverse=True)[1] for each in numbers.T], 1)
     x = np.hstack([ranks, table.codes.numpy()[rows]]).astype(np.float32)
     y = compress(examples.y[rows])
 
-    def squared_errors(splits: list[tuple[np.ndarray, np.ndarray]]) -> np.ndarray:
+    def errors_on(splits: list[tuple[np.ndarray, np.ndarray]]) -> np.ndarray:
         errors = np.full(y.shape, np.nan)
         for train, test in splits:
             if train.any() and test.any():
                 forest = ExtraTreesRegressor(
                     12, min_samples_leaf=2, max_features=min(x.shape[1], 24), random_state=0
                 ).fit(x[train], y[train, 0] if y.shape[1] == 1 else y[train])
-                errors[test] = np.square(forest.predict(x[test]).reshape(-1, y.shape[1]) - y[test])
+                errors[test] = forest.predict(x[test]).reshape(-1, y.shape[1]) - y[test]
         return errors
 
     fold = np.random.default_rng(examples.seed).permutation(len(rows)) % 3
-    gaps = squared_errors(splits) - squared_errors([(fold != k, fold == k) for k in range(3)])
-    gaps = gaps[~np.isnan(gaps[:, 0])]
-    if len(gaps) < 2:
+    errors = errors_on(splits)
+    tested = ~np.isnan(errors[:, 0])
+    if tested.sum() < 2:
         return np.zeros(y.shape[1])
-    # A gap within two standard errors counts for nothing, and a clear one in full.
-    mean = gaps.mean(0).clip(1e-100)
-    return mean * (1 - 4 * gaps.var(0) / len(gaps) / mean**2).clip(0)
+    shuffled = errors_on([(fold != k, fold == k) for k in range(3)])[tested]
+    errors = errors[tested]
+    totals = np.stack([np.bincount(units[tested], each) for each in errors.T], 1)
+    others = np.bincount(units[tested])[units[tested], None] - 1
+    shared = _clear_mean(errors * (totals[units[tested]] - errors) / others.clip(1))
+    if (own := anchors(rows[tested])) is not None:
+        # The median, since a law is as narrow as the errors of the rows that were memorised.
+        usual = 1.48 * np.median(np.abs(compress(own) - y[tested]), 0)
+        shared = np.minimum(shared, _clear_mean(errors**2 - usual**2))
+    return np.maximum(_clear_mean(errors**2 - shuffled**2), shared)
+
+
+def _clear_mean(values: np.ndarray) -> np.ndarray:
+    """Each column's mean: nothing if it is within two standard errors of zero, all if clear."""
+    mean = values.mean(0).clip(1e-100)
+    return mean * (1 - 4 * values.var(0) / len(values) / mean**2).clip(0)

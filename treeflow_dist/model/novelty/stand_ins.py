@@ -5,12 +5,13 @@ from dataclasses import dataclass
 
 import numpy as np
 import torch
+from scipy import stats
 from torch import Tensor
 
 from ...data.editing import overwrite, take
 from ...data.schema import Table
 from ...features import Examples
-from .surprise import count_outside, count_unseen, surprise
+from .surprise import share_inside, share_seen, surprise
 
 Predict = Callable[[Table], tuple[Tensor, Tensor]]  # latent `(rows, targets)` centres and spreads
 Edit = Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]
@@ -59,7 +60,7 @@ class StandIns:
         varies = edges[1] > edges[0]
         levels = [_spread_levels(column, y, donors) for column in codes.T]
         pooled = (codes == 0).sum(0)
-        absent = np.array([count_unseen(column, examples.folds) for column in codes.T], int)
+        seen = np.array([share_seen(column, examples.folds) for column in codes.T])
         counts = np.array([len(each.levels) for each in table.schema.categories])
         return cls(
             quantiles,
@@ -67,9 +68,9 @@ class StandIns:
             edges,
             bounds,
             blank=surprise(np.isnan(numbers).sum(0), rows) * varies,
-            far=surprise(count_outside(numbers, examples.folds), rows) * varies,
-            unseen=surprise(np.maximum(pooled, absent), rows) * (counts > 1),
-            few_levels=(counts + 1) / np.maximum(counts - 1, 1),
+            far=share_inside(numbers, examples.folds) * varies,
+            unseen=surprise(pooled, rows) * seen * (counts > 1),
+            few_levels=_inflation(counts.clip(3)),
         )
 
     def for_unknown_cells(self, table: Table, predict: Predict) -> tuple[Tensor, Tensor] | None:
@@ -126,6 +127,12 @@ class StandIns:
         share = _column((outside[rows] * self.far).max(1))
         variance = (centres[1:] - centres[0]).square().mean(0) * reach * share
         return _scatter(variance, rows, len(table))
+
+
+def _inflation(levels: np.ndarray) -> np.ndarray:
+    """The variance that gives a new draw's 90% prediction interval, over that of a few draws."""
+    ratio = stats.t.ppf(0.95, levels - 1) / stats.norm.ppf(0.95)
+    return ratio**2 * (levels + 1) / (levels - 1)
 
 
 def _middles(count: int) -> np.ndarray:
