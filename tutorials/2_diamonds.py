@@ -25,12 +25,12 @@ model = TreeFlow().fit(X[:20_000], log_price[:20_000])
 #
 # Prices vary by factors, so we modelled their logarithm. The result is an ordinary torch
 # distribution, and torch can turn it back into dollars. Among the stones of about a carat we pick
-# one that the model is sure about, a typical one and a doubtful one. Dashed lines are real prices.
+# three whose price has little, some and much room above its median. Dashed lines are real prices.
 
 # %%
 candidates = X_test.query("0.9 <= carat <= 1.1")
-by_spread = model(candidates).stddev.argsort().numpy()
-shown = candidates.iloc[by_spread[[0, len(by_spread) // 2, -1]]]
+room = model(candidates).quantiles([0.5, 0.8]).diff(dim=0)[0].numpy()
+shown = candidates.iloc[[np.abs(room - r).argmin() for r in np.linspace(room.min(), room.max(), 3)]]
 d, prices = model(shown), stones.price[shown.index]
 labels = [f"{row.carat} ct, {row.color}, {row.clarity}" for row in shown.itertuples()]
 plots.density(TransformedDistribution(d, ExpTransform()), prices, labels)
@@ -71,8 +71,8 @@ print(
 )
 
 # %% [markdown]
-# The less sure the price, the more you should ask: the dealer limits your loss, and a wide
-# distribution leaves room for a generous buyer. Does that hold up against real prices?
+# The more room above the median, the more you should ask: the dealer limits your loss, and a
+# generous buyer is likelier. Does that hold up against real prices?
 
 # %%
 every = model(X_test)

@@ -125,6 +125,6 @@ for ax, (name, forecast) in zip(axes, forecasts.items(), strict=True):
 plt.show()
 
 # %% [markdown]
-# **To take away:** all three cases are one idea. An observation is an interval of a hidden
-# continuous value, and its likelihood is that interval's probability. `d.log_prob_between(low,
-# high)` gives you the same quantity, for Pyro or a loss of your own.
+# **To take away:** all three cases are one idea. A zero, a count and a survivor each have a
+# probability where other values have a density, and the model is fitted to that probability.
+# `d.log_prob_between(low, high)` gives you the same quantity, for Pyro or a loss of your own.
