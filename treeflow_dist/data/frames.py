@@ -163,7 +163,7 @@ def _from_pandas(series: pd.Series) -> Column:
     if dtype.kind == "f":
         return series.to_numpy(dtype.numpy_dtype, na_value=np.nan)
     if dtype.kind == "m":
-        return series.to_numpy(dtype.numpy_dtype, na_value=np.timedelta64("NaT", "s"))
+        return series.astype(dtype.numpy_dtype).to_numpy()  # pandas 2.2 ignores an `na_value`
     if isinstance(dtype, pd.ArrowDtype) and dtype.type is pd.CategoricalDtype.type:
         return pd.Categorical(series.tolist())
     return series.array
