@@ -131,8 +131,8 @@ class Soap(torch.optim.Optimizer):
 
 def parameter_groups(module: nn.Module) -> list[dict[str, Any]]:
     """Groups for `Soap`, in which only the matrices named `weight` are rotated and decay."""
-    matrices = []
-    others = []
+    matrices: list[Tensor] = []
+    others: list[Tensor] = []
     for name, parameter in module.named_parameters():
         is_matrix = name.endswith("weight") and parameter.dim() >= 2
         (matrices if is_matrix else others).append(parameter)
