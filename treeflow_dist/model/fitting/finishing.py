@@ -1,6 +1,7 @@
 """Train a flow for one description of the target, and calibrate it out of fold."""
 
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 import torch
@@ -73,7 +74,7 @@ class Trained:
         own = None
         if rows.high is None and rows.low.dim() == 1:
             d = self.pipeline.predict(rows.features)
-            own = Balance.of(d, rows.low, rows.weight.amax(0))  # type: ignore[arg-type]
+            own = Balance.of(d, rows.low, rows.weight.amax(0))
         return ranks.on_all_shards(own, lambda parts: Balance.total(parts) if all(parts) else None)
 
     def log_likelihood(self) -> float:
@@ -96,9 +97,9 @@ class Trained:
         seen, predicted = ranks.on_all_shards(totals, lambda shards: np.sum(shards, 0))
         return float((seen + 0.5) / (predicted + 0.5))
 
-    def with_target(self, **changes: object) -> "Trained":
+    def with_target(self, **changes: Any) -> "Trained":
         fitted = self.pipeline.fitted
-        fitted = replace(fitted, target=replace(fitted.target, **changes))  # type: ignore[arg-type]
+        fitted = replace(fitted, target=replace(fitted.target, **changes))
         return replace(self, pipeline=replace(self.pipeline, fitted=fitted))
 
 
