@@ -32,7 +32,7 @@ def contributions(
     offset: Any = None,
     exposure: Any = None,
     groups: Any = None,
-    evaluations: int = 2000,
+    evaluations: int = 1000,
     seed: int = 0,
     progress: bool | None = None,
 ) -> "shap.Explanation":
