@@ -43,7 +43,9 @@ nav:
   - Manual:
       - how-it-works.md
       - experts.md
-      - tables-and-targets.md
+      - tables.md
+      - targets.md
+      - risk.md
       - pyro.md
       - scoring.md
       - survival.md
