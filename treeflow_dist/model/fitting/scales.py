@@ -15,7 +15,7 @@ from .pilot import Pilot
 from .student import Student, imputed
 
 WARP_ROWS = 1500
-WARP_GAIN = 0.03  # the nats a row that a warp must gain
+WARP_GAIN = 0.08  # what a mild warp must gain; a strong one must gain thrice that
 COUNT_KNEE = 2.0  # counts below this stay linear, so that their anchors are means
 
 
@@ -91,14 +91,15 @@ def choose_warp(
     small, middle, large = np.quantile(np.abs(seen), [0.02, 0.5, 0.98])
     if (low == high).all() and large - middle < 1.5 * (middle - small):
         return None
-    knees = np.quantile(sizes, [0.5, 0.002]) / 2
+    # A knee below all the rows keeps the law from crossing zero, which a mass there does anyway.
+    knees = np.quantile(sizes, [0.9] if 0 in support.atoms else [0.9, 0.002]) / 2
     if isinstance(support, Counts):
         knees = knees.clip(COUNT_KNEE * count_unit)
     pilot = Pilot(take(pilot.table, rows), pilot.folds[rows], pilot.seed)
-    warps = [None, *(Warp(float(knee), 1e6 * float(sizes.max())) for knee in np.unique(knees))]
+    warps = [None, *(Warp(float(knee), 1e6 * float(sizes.max())) for knee in np.unique(knees)[::-1])]
     # Where most rows are censored they cannot decide, and durations are log-like as a rule.
-    margin = WARP_GAIN * (2 * np.mean(low == high) - 1)
-    losses = [_loss(low, high, warp, pilot) + margin * bool(warp) for warp in warps]
+    margins = WARP_GAIN * (2 * np.mean(low == high) - 1) * np.array([0, 1, 3])
+    losses = [_loss(low, high, warp, pilot) + margins[i] for i, warp in enumerate(warps)]
     return warps[int(np.argmin(losses))]
 
 
@@ -110,8 +111,12 @@ def _loss(low: np.ndarray, high: np.ndarray, warp: Warp | None, pilot: Pilot) ->
     bounded = compress((values - centre) / scale)
     predicted = pilot.predict(bounded, np.ones(len(values)), trees=25)
     anchors = centre + scale * expand(predicted.clip(bounded.min(), bounded.max()))
-    log_slope = warp.forward(torch.from_numpy(low[low == high]))[1].sum() if warp else 0
-    return Student.fit(start - anchors, end - anchors).loss - float(log_slope) / len(low)
+    exact = low == high
+    log_slope = warp.forward(torch.from_numpy(low[exact]))[1].sum() if warp else 0
+    loss = Student.fit(start - anchors, end - anchors).loss - float(log_slope) / len(low)
+    # A likelihood favours the small values, but decisions are made in y's own units.
+    points = warp.inverse(torch.from_numpy(anchors)).numpy() if warp else anchors
+    return loss + 2 * exact.mean() * np.log(np.abs(points - low)[exact].sum() + 1e-100)
 
 
 def _warped(values: np.ndarray, warp: Warp | None) -> np.ndarray:
