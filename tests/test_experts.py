@@ -270,6 +270,18 @@ def test_the_kernel_follows_a_smooth_function_across_cells(keep_rows):
     assert rms(held_out - np.sin(2 * X).prod(1)) < 0.02
 
 
+@pytest.mark.parametrize("keep_rows", [False, True])
+def test_the_kernel_survives_equal_rows_without_noise(keep_rows):
+    random = np.random.default_rng(0)
+    X = random.integers(4, size=(400, 2))
+    y = random.normal(size=(4, 4))[X[:, 0], X[:, 1]]
+    examples = examples_of(X, y + random.normal(0, 1e-9, 400))
+    inputs = Inputs(examples.table, Encoding.infer(examples).gated(np.ones(2) / 2))
+    expert = Kernel(KernelSettings(keep_rows=keep_rows, batch=100))
+    expert.fit(examples, inputs)
+    assert rms(expert.predict(inputs).location[:, 0, 0] - y) < 0.01
+
+
 @pytest.mark.parametrize("neighbours", [False, True])
 def test_only_a_model_with_neighbours_holds_fitted_rows(neighbours, tmp_path):
     X, y, _ = sloped(150)

@@ -39,6 +39,7 @@ class Blend:
         gap_scales: `(experts - 1, targets)`: each further expert's usual distance from the first.
         error_scale: `(targets,)`: the blend's usual distance from the target.
         width: The size of the last dimension of `anchors`.
+        max_hint: Bounds the scaled gaps and hints, which a strange row can make enormous.
     """
 
     link: Link
@@ -47,6 +48,7 @@ class Blend:
     gap_scales: np.ndarray
     error_scale: np.ndarray
     width: int
+    max_hint: float = 20.0
 
     @classmethod
     def empty(cls, link: Link) -> Self:
@@ -92,10 +94,11 @@ class Blend:
         locations = [each.location.clip(*self.link.limits) for each in predictions]
         weights = self.weights[inputs.encoding.serving if fold is None else fold[:, None]]
         blend = (weights * np.stack(np.broadcast_arrays(*locations), 2)).sum(2)
+        pairs = zip(locations[1:], self.gap_scales, strict=True)
+        gaps = [(location - locations[0]) / scale for location, scale in pairs]
+        hints = [self._scaled(hint, blend) for each in predictions for hint in each.hints.values()]
         parts = [self.link.to_latent(blend, inputs, fold)]
-        for location, scale in zip(locations[1:], self.gap_scales, strict=True):
-            parts.append((location - locations[0]) / scale)
-        parts += [self._scaled(hint, blend) for each in predictions for hint in each.hints.values()]
+        parts += [each.clip(-self.max_hint, self.max_hint) for each in gaps + hints]
         shape = parts[0].shape[:2]
         return np.concatenate([np.broadcast_to(p, (*shape, p.shape[2])) for p in parts], 2)
 
@@ -117,6 +120,7 @@ class Blend:
             "gap_scales": torch.tensor(self.gap_scales),
             "error_scale": torch.tensor(self.error_scale),
             "width": self.width,
+            "max_hint": self.max_hint,
         }
 
     @classmethod
@@ -126,6 +130,7 @@ class Blend:
             link=Link.from_record(record["link"]),
             experts=[KINDS[each["kind"]].from_record(each) for each in record["experts"]],
             width=record["width"],
+            max_hint=record["max_hint"],
             **{name: record[name].numpy(force=True) for name in names},
         )
 

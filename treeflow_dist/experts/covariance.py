@@ -12,6 +12,8 @@ import torch
 from torch import Tensor
 
 MIN_NOISE = 1e-7  # a variance that keeps every Cholesky factor finite
+CHUNK_ENTRIES = 2**16  # of a matrix, that fit in the cache
+BLUR = 1e-4  # the least distance, since a root magnifies the rounding errors of equal points
 HUBER = 2.0  # standard deviations, past which a residual counts linearly
 
 
@@ -59,20 +61,35 @@ class Covariance:
         smooth, rough, linear = (mixed * rate for rate in self.rates.split(1, -2))
         return Points(torch.cat([smooth, mixed @ self.projection], -1), rough, linear)
 
-    def nonlinear(self, left: Points, right: Points) -> Tensor:
-        """The Matérn and exponential parts between two sets of points, of one covariance."""
+    def __call__(self, left: Points, right: Points) -> Tensor:
+        """The matrix between two sets of points, of one covariance."""
+        matrix = (left.linear @ right.linear.T).add_(1)
+        for rows in _chunks(left, right):
+            matrix[rows].add_(self._nonlinear(left.take(rows), right))
+        return matrix
+
+    def times(self, left: Points, right: Points, coefficients: Tensor) -> Tensor:
+        """That matrix times `(right, targets)` coefficients, without ever holding all of it."""
+        result = left.linear @ (right.linear.T @ coefficients) + coefficients.sum(0)
+        for rows in _chunks(left, right):
+            result[rows].addmm_(self._nonlinear(left.take(rows), right), coefficients)
+        return result
+
+    def _nonlinear(self, left: Points, right: Points) -> Tensor:
         a, b, _ = self.variances.tolist()
         r = _distances(left.smooth, right.smooth)
         matern = torch.addcmul(r, r, r, value=1 / 3).add_(1).mul_(_decay(r))
         return _decay(_distances(left.rough, right.rough)).mul_(b).add_(matern, alpha=a)
 
-    def __call__(self, left: Points, right: Points) -> Tensor:
-        return self.nonlinear(left, right).addmm_(left.linear, right.linear.T).add_(1)
+
+def _chunks(left: Points, right: Points) -> list[slice]:
+    step = CHUNK_ENTRIES // len(right.linear) + 1
+    return [slice(start, start + step) for start in range(0, len(left.linear), step)]
 
 
 def _distances(left: Tensor, right: Tensor) -> Tensor:
     squares = (left @ right.mT).mul_(-2).add_(left.square().sum(-1, keepdim=True))
-    squares.add_(right.square().sum(-1).unsqueeze(-2)).clamp_(min=1e-20)
+    squares.add_(right.square().sum(-1).unsqueeze(-2) + BLUR**2).clamp_(min=BLUR**2 / 2)
     return squares.rsqrt().mul_(squares)  # on the CPU, twice as fast as sqrt
 
 
@@ -151,11 +168,12 @@ class _Prior(torch.nn.Module):
         rates = self.start * (self.by_column + self.by_part + self.by_both).exp()
         # The noise moves twice as fast, as it may have many orders of magnitude to go.
         variances = (self.variances * self.variances.new_tensor([1, 1, 2])).exp() + MIN_NOISE
+        nugget = 1e-6 * variances[:, 1:2] * variances.new_tensor([0, 0, 1])
         return Covariance(
             self.mix.sigmoid()[:, self.source],
             rates[..., self.source],
             2 * self.start[self.source, None] * self.projection,
-            variances,
+            variances + nugget,
         )
 
     def penalty(self) -> Tensor:
@@ -179,6 +197,7 @@ def _surrogate_loss(covariance: Covariance, points: Points, y: Tensor, present: 
         exponential = _decay(s)
         matrix = (points.linear @ points.linear.mT).add_(1)
         matrix.addcmul_(matern, a[:, None, None]).addcmul_(exponential, b[:, None, None])
+        matrix.diagonal(dim1=1, dim2=2).mul_(1 + 1e-12)
         # A row with enormous noise is as good as absent.
         matrix.diagonal(dim1=1, dim2=2).add_(noise[:, None] + 1e12 * ~present)
         by_matrix = _gradient_by_matrix(matrix, y)
@@ -186,7 +205,7 @@ def _surrogate_loss(covariance: Covariance, points: Points, y: Tensor, present: 
         by_smooth = slope.mul_(by_matrix).mul_(a[:, None, None] / -6)
         by_rough = exponential.mul_(by_matrix)
         by_b = by_rough.sum((1, 2))
-        by_rough.div_(s.clamp_(min=1e-5)).mul_(b[:, None, None] / -2)
+        by_rough.div_(s).mul_(b[:, None, None] / -2)
     return (
         a * by_a
         + b * by_b

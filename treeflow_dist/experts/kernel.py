@@ -20,7 +20,6 @@ MIN_ROWS = 6
 BLENDED_ROWS = 3  # in each centre
 MAX_UNSEEN_SHARE = 0.35  # of a centre, in rows that a fold may not see, if the fold is to use it
 CHUNK_ROWS = 16_384
-CHUNK_ENTRIES = 2**16  # of a covariance matrix, that fit in the cache
 
 
 @dataclass(frozen=True)
@@ -29,7 +28,8 @@ class KernelSettings:
 
     Attributes:
         keep_rows: Put the centres on the fitted rows, and not on blends of several.
-        steps, batch: Adam's steps on the covariance, and the rows in each.
+        steps, batch: Adam's steps on the covariance, and the rows in each. Where each fold has
+            its own covariance, a batch has 70% as many.
         directions: The most learned projections of the columns.
         exact_rows: With at most this many rows, the process is solved for all at once, and with
             more, for each cell alone.
@@ -41,8 +41,8 @@ class KernelSettings:
     """
 
     keep_rows: bool = False
-    steps: int = 80
-    batch: int = 224
+    steps: int = 100
+    batch: int = 208
     directions: int = 8
     exact_rows: int = 2500
     cell_rows: int = 600
@@ -84,14 +84,8 @@ class _Regression:
         return result
 
     def _in_cell(self, points: Points, cell: int, position: int) -> Tensor:
-        centres = self._points.take(cell)
         coefficients = self.coefficients[cell, position]
-        result = points.linear @ (centres.linear.T @ coefficients) + coefficients.sum(0)
-        step = CHUNK_ENTRIES // len(coefficients) + 1
-        for start in range(0, len(result), step):
-            rows = slice(start, start + step)
-            result[rows].addmm_(self.covariance.nonlinear(points.take(rows), centres), coefficients)
-        return result
+        return self.covariance.times(points, self._points.take(cell), coefficients)
 
     def to_record(self) -> Record:
         arrays = {name: getattr(self, name) for name in ("means", "centres", "coefficients")}
@@ -147,7 +141,7 @@ class Kernel(Expert):
             importance,
             directions=directions,
             steps=settings.steps,
-            batch=settings.batch,
+            batch=settings.batch if shared else int(0.7 * settings.batch),
         )
         self.regressions = []
         for i, group in enumerate(groups):
@@ -188,7 +182,8 @@ class Kernel(Expert):
             # A centre that sits by a held-out row would serve it better than new rows are served.
             unseen = (torch.from_numpy(weights[:, rows[nearest]] == 0) * shares).sum(2)
             basis = covariance.points(centres[-1].double())
-            values = covariance(basis, solved) @ solution
+            flat = covariance.times(basis, solved, solution.transpose(0, 1).flatten(1))
+            values = flat.unflatten(1, (len(weights), -1)).transpose(0, 1)
             coefficients.append(_interpolate(covariance, basis, values, unseen < MAX_UNSEEN_SHARE))
         return _Regression(covariance, means, torch.stack(centres), torch.stack(coefficients))
 
@@ -261,7 +256,7 @@ def _solve(covariance: Covariance, points: Points, y: Tensor, weights: np.ndarra
     coefficients = y.new_zeros(len(weights), *y.shape)
     for solution, weight in zip(coefficients, torch.from_numpy(weights), strict=True):
         rows = weight.nonzero()[:, 0]
-        own = matrix[rows][:, rows]
+        own = matrix[rows[:, None], rows]
         own.diagonal().mul_(1 + 1e-12).add_(covariance.noise / weight[rows].clamp(1e-30, 100))
         solution[rows] = torch.cholesky_solve(y[rows], torch.linalg.cholesky(own))
     return coefficients
@@ -271,7 +266,7 @@ def _interpolate(covariance: Covariance, centres: Points, values: Tensor, used: 
     """`(sets, centres, targets)` coefficients that give `values` at the centres that a set uses."""
     matrix = covariance(centres, centres)
     matrix.diagonal().mul_(1 + 1e-9).add_(MIN_NOISE)
-    coefficients = torch.zeros_like(values)
+    coefficients = values.new_zeros(values.shape)
     for solution, wanted, chosen in zip(coefficients, values, used, strict=True):
         factor = torch.linalg.cholesky(matrix[chosen][:, chosen])
         solution[chosen] = torch.cholesky_solve(wanted[chosen], factor)

@@ -55,4 +55,5 @@ def _blend(anchors: Record) -> Record:
         "gap_scales": old["scales"][:-1],
         "error_scale": old["scales"][-1],
         "width": width,
+        "max_hint": 1e30,
     }
