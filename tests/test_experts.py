@@ -221,7 +221,8 @@ def some_covariance():
 def scikit_matrix(points):
     smooth, rough, linear = (each.numpy() for each in points)
     matern = 0.7 * kernels.Matern(5**0.5, nu=2.5)(smooth)
-    return matern + 0.2 * kernels.Matern(1, nu=0.5)(rough) + kernels.DotProduct()(linear)
+    exponential = 0.2 * kernels.Matern(1, nu=0.5)(rough).clip(max=np.exp(-covariance.BLUR))
+    return matern + exponential + kernels.DotProduct()(linear)
 
 
 def test_the_kernel_solvers_give_a_gaussian_process_mean():
@@ -254,7 +255,8 @@ def test_the_written_out_gradient_is_the_marginal_likelihood_s():
         for each in (smooth, rough)
     )
     a, b, noise = k.variances[0]
-    matrix = a * (1 + r + r**2 / 3) * (-r).exp() + b * (-s).exp() + linear @ linear.T + 1
+    matern = (1 + r + r**2 / 3) * (-r).exp()
+    matrix = a * matern + b * (-s.clamp(min=covariance.BLUR)).exp() + linear @ linear.T + 1
     law = torch.distributions.MultivariateNormal(0 * y[0, :, 0], matrix + noise * torch.eye(30))
     expected = torch.autograd.grad(-law.log_prob(y[0, :, 0]), fields)
     torch.testing.assert_close(found, expected, atol=1e-4, rtol=1e-4)

@@ -124,7 +124,8 @@ def _regimes(x: np.ndarray, y: np.ndarray, weight: np.ndarray) -> np.ndarray:
     """
     tree = DecisionTreeRegressor(
         max_leaf_nodes=MAX_LEAVES,
-        min_samples_leaf=MIN_LEAF_ROWS,
+        # Among more rows, more can lie side by side in a tail by chance.
+        min_samples_leaf=int(np.clip(len(y) / 250, MIN_LEAF_ROWS, 6)),
         min_weight_fraction_leaf=1 / len(y),
         random_state=0,
     )
@@ -174,7 +175,7 @@ def _are_apart(lower: _Group, upper: _Group, y: np.ndarray, weight: np.ndarray) 
     """Whether the step between two groups is wide, abrupt, and has hardly a row on its way."""
     step = upper.median - lower.median
     # Two single values, as of a 0/1 target, have no width for their gap to dwarf.
-    wide = upper.low - lower.high > max(lower.width, upper.width) / 2 > 0
+    wide = upper.low - lower.high > max(lower.width, upper.width) / 4 > 0
     if not wide or upper.first - lower.last < step / 3:
         return False
     start = max(lower.high + lower.width, lower.median + step / 5)
