@@ -12,6 +12,7 @@ from scipy import stats
 from torch.testing import assert_close
 
 from treeflow_dist import TreeFlow, TreeFlowDistribution
+from treeflow_dist.numerics.quadrature import Panels
 
 SOLVED = ("cnf", "paper")
 SOLVER_TOLERANCE = 5e-3
@@ -333,12 +334,10 @@ def test_both_peaks_of_the_mixture_and_one_of_the_normal():
     assert locations[2, 2].isnan()
 
 
-@pytest.mark.parametrize("kind", ["heavy", "positive", "zeros", "counts"])
+@pytest.mark.parametrize("kind", ["heavy", "skewed", "positive", "zeros", "tight"])
 def test_moments_stay_put_when_the_range_doubles(kind, monkeypatch):
     model, rows = fitted(kind)
     d = model(rows)
     before = d.mean, d.stddev
-    monkeypatch.setattr(
-        "treeflow_dist.numerics.quadrature.EDGE_SCORES", torch.linspace(-16, 16, 129).double()
-    )
+    monkeypatch.setattr(Panels, "scores", lambda _, like: torch.linspace(-16, 16, 129).double())
     assert_close((d.mean, d.stddev), before, rtol=2e-3, atol=1e-3)

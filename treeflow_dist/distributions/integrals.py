@@ -8,7 +8,7 @@ from torch import Size, Tensor
 
 from ..numerics import quadrature
 from ..numerics.normal import FAR
-from ..numerics.tensors import constant, grid
+from ..numerics.tensors import constant, grid, sort_first
 from .scalar import ScalarLaw
 
 # The cells of an expectation: in each band of scores, so many quantiles and so many even steps.
@@ -31,19 +31,20 @@ class Integrals:
     discrete: bool
     atoms: tuple[float, ...]
     breaks: list[float]
+    panels: quadrature.Panels
 
     @torch.no_grad()
     def _rule(self, pivot: Tensor | None = None) -> tuple[Tensor, Tensor, Tensor]:
         """`(pivot, nodes, weights)`, with a panel edge at the pivot, by default the median."""
         step = float(self.discrete)
         shape = self.like.shape
-        scores = quadrature.EDGE_SCORES.to(self.like.device, non_blocking=True)
+        scores = self.panels.scores(self.like)
         quantiles = self.law.landmarks(grid(scores, len(shape)))
         pivot = quantiles[len(scores) // 2] if pivot is None else pivot
         breaks = grid(constant(self.breaks, quantiles), len(shape))
         low = quantiles[0]
         high = quantiles[-1] + step
-        parts = (pivot[None], quantiles, high[None], quadrature.refine(quantiles), breaks)
+        parts = (pivot[None], quantiles, high[None], self.panels.refine(quantiles), breaks)
         edges = torch.cat([part.expand(len(part), *shape) for part in parts]).clamp(low, high)
         edges = edges.floor() if step else edges
         return edges[0], *quadrature.gauss_rule(_sorted(edges, self.discrete), step)
@@ -120,7 +121,7 @@ class Integrals:
 
 def _sorted(edges: Tensor, discrete: bool) -> Tensor:
     """Edges in order. Small counts have few distinct ones, and the repeats are dropped."""
-    edges = edges.sort(0).values
+    edges = sort_first(edges).contiguous()
     if not (discrete and edges.is_cpu and edges.numel()):
         return edges
     repeats = edges.diff(dim=0, prepend=edges[:1] - 1) == 0

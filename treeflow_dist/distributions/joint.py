@@ -21,14 +21,15 @@ from .scalar import RESIDUAL_LIMIT, Scores, impossible, log_mass_between
 from .univariate import TreeFlowDistribution
 
 POINTS = 1024
+CRPS_POINTS = 256  # a mean score over rows needs less precision in each
 
 
 @TreeFlowDistribution.register
 class JointTreeFlowDistribution(RowDistribution):
     """A `TreeFlowDistribution` with `event_shape == (targets,)`.
 
-    `log_prob` and sampling are exact. Integrals are averages over 1,024 fixed Sobol points, so they
-    are repeatable, and `cdf` is a step function without a gradient.
+    `log_prob` and sampling are exact. Integrals are averages over 1,024 fixed Sobol points (256
+    for `crps`), so they are repeatable, and `cdf` is a step function without a gradient.
 
     Examples:
         >>> x = torch.randn(300, 1)
@@ -71,11 +72,11 @@ class JointTreeFlowDistribution(RowDistribution):
         """Each target's CRPS, with shape `(..., targets)`."""
 
         def score(points: Tensor, y: Tensor) -> Tensor:
-            ranks = grid(torch.arange(POINTS, device=y.device) + 0.5, y.dim()) / POINTS
+            ranks = grid(torch.arange(len(points), device=y.device) + 0.5, y.dim()) / len(points)
             error = y - sort_first(points)
             return 2 * (error * (ranks - (error < 0).double())).mean(0)
 
-        return self._over_points(score, self._observed(value))
+        return self._over_points(score, self._observed(value), count=CRPS_POINTS)
 
     def energy_score(self, value: Any) -> Tensor:
         """`E|Y - value| - E|Y - Y'| / 2` with Euclidean distances: the joint form of the CRPS."""
@@ -138,10 +139,10 @@ class JointTreeFlowDistribution(RowDistribution):
     def flow_scores(self, low: Tensor, high: Tensor) -> Scores:
         return Scores.untruncated(*self._evaluate(low)[:2])
 
-    def _scores(self, dims: int) -> Tensor:
+    def _scores(self, dims: int, count: int = POINTS) -> Tensor:
         size = self._target.size
-        scores = sobol_scores(POINTS, size).to(self._terms.anchor.device, non_blocking=True)
-        return scores.view(POINTS, *[1] * dims, size)
+        scores = sobol_scores(count, size).to(self._terms.anchor.device, non_blocking=True)
+        return scores.view(count, *[1] * dims, size)
 
     def _share(self, compare: Callable[[Tensor, Tensor], Tensor], value: Any) -> Tensor:
         def share(points: Tensor, y: Tensor) -> Tensor:
@@ -151,13 +152,17 @@ class JointTreeFlowDistribution(RowDistribution):
         return self._over_points(share, self._observed(value), keeps_event=False)
 
     def _over_points(
-        self, reduce: Callable[..., Tensor], *values: Tensor, keeps_event: bool = True
+        self,
+        reduce: Callable[..., Tensor],
+        *values: Tensor,
+        keeps_event: bool = True,
+        count: int = POINTS,
     ) -> Tensor:
         def query(d: JointTreeFlowDistribution, *values: Tensor) -> Tensor:
             shape = broadcast(d.batch_shape, *(value.shape[:-1] for value in values))
-            return reduce(d._draw(d._scores(len(shape))).expand(POINTS, *shape, -1), *values)
+            return reduce(d._draw(d._scores(len(shape), count)).expand(count, *shape, -1), *values)
 
-        return self._chunked(query, *values, cost=POINTS, keeps_event=keeps_event)
+        return self._chunked(query, *values, cost=count, keeps_event=keeps_event)
 
     @property
     def _placement(self) -> tuple[Tensor, Tensor]:

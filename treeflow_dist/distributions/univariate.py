@@ -10,8 +10,9 @@ from torch import Tensor
 from torch.distributions import constraints
 
 from ..flows.contract import Law
-from ..numerics import peaks, quadrature
+from ..numerics import peaks
 from ..numerics.levels import checked_level
+from ..numerics.quadrature import COARSE, FINE, FINEST, Panels
 from ..numerics.tensors import broadcast, constant, grid
 from .base import CHUNK, RowDistribution, nearest
 from .constraints import WithPointMasses
@@ -135,32 +136,32 @@ class TreeFlowDistribution(RowDistribution):
         """The continuous ranked probability score `∫ (cdf(t) - [t >= value])² dt`, in y's units."""
 
         def query(d: TreeFlowDistribution, y: Tensor) -> Tensor:
-            return d._integrals(y).crps(d._undo_affine(y)) * d._scale
+            return d._integrals(COARSE, y).crps(d._undo_affine(y)) * d._scale
 
-        return self._chunked(query, self._observed(value), cost=quadrature.COST)
+        return self._chunked(query, self._observed(value), cost=COARSE.cost)
 
     @property
     def mean(self) -> Tensor:
         """The expected value."""
-        return self._moment(lambda d, mean, _: d._apply_affine(mean))
+        return self._moment(COARSE, lambda d, mean, _: d._apply_affine(mean))
 
     @property
     def variance(self) -> Tensor:
         """The variance."""
-        return self._moment(lambda d, _, variance: variance * d._scale**2)
+        return self._moment(FINE, lambda d, _, variance: variance * d._scale**2)
 
     def entropy(self) -> Tensor:
         """`-E[log_prob(Y)]`, in nats."""
 
         def query(d: TreeFlowDistribution) -> Tensor:
-            entropy = d._integrals().entropy()
+            entropy = d._integrals(FINE).entropy()
             if d._terms.scale is None or d._target.support.discrete:
                 return entropy
             atoms = grid(constant(d._target.support.atoms, entropy), entropy.dim())
             spread_out = 1 - d._scalar().log_prob(atoms).exp().sum(0)
             return entropy + spread_out * d._as_event(d._terms.scale).log()
 
-        return self._chunked(query, cost=quadrature.COST)
+        return self._chunked(query, cost=FINE.cost)
 
     def expectation(self, f: Callable[[Tensor], Tensor]) -> Tensor:
         """`E[f(Y)]`, from about a thousand cells a row. `f` may have kinks and jumps.
@@ -176,7 +177,7 @@ class TreeFlowDistribution(RowDistribution):
             torch.Size([2])
         """
         total = self._terms.anchor.new_zeros(())
-        for points, masses in self._integrals().cells(CHUNK // self._target.support.cost):
+        for points, masses in self._integrals(FINE).cells(CHUNK // self._target.support.cost):
             total = total + (masses * f(self._apply_affine(points))).sum(0)
         return total.to(self._target.dtype)
 
@@ -190,10 +191,12 @@ class TreeFlowDistribution(RowDistribution):
         def query(d: TreeFlowDistribution, z: Tensor) -> Tensor:
             # The result is stationary in the quantile, which so needs no gradient.
             quantile = d._scalar().quantile(z).detach()
-            return d._apply_affine(quantile + d._integrals().mean_excess(quantile) / (1 - level))
+            return d._apply_affine(
+                quantile + d._integrals(FINEST).mean_excess(quantile) / (1 - level)
+            )
 
         z = torch.special.ndtri(constant(level, self._terms.anchor))
-        return self._chunked(query, z, cost=quadrature.COST)
+        return self._chunked(query, z, cost=FINEST.cost)
 
     def at_scores(self, z: Tensor) -> Tensor:
         """The quantiles at levels that are given as normal scores, however far out."""
@@ -222,19 +225,22 @@ class TreeFlowDistribution(RowDistribution):
             self._latent(precise), target.scalings[0], self._terms.fixed, delta
         )
 
-    def _integrals(self, *values: Tensor) -> Integrals:
+    def _integrals(self, panels: Panels, *values: Tensor) -> Integrals:
         support = self._target.support
         shape = broadcast(self.batch_shape, *(each.shape for each in values))
         like = self._terms.anchor.new_zeros(()).expand(shape)
         knots = sorted(set(self._target.scalings[0].knots))
         breaks = [support.low + 1, support.high] if support.discrete else knots
-        return Integrals(self._scalar(), like, support.discrete, support.atoms, breaks)
+        panels = FINE if support.discrete and panels is COARSE else panels
+        return Integrals(self._scalar(), like, support.discrete, support.atoms, breaks, panels)
 
-    def _moment(self, choose: Callable[["TreeFlowDistribution", Tensor, Tensor], Tensor]) -> Tensor:
+    def _moment(
+        self, panels: Panels, choose: Callable[["TreeFlowDistribution", Tensor, Tensor], Tensor]
+    ) -> Tensor:
         def query(d: TreeFlowDistribution) -> Tensor:
-            return choose(d, *(d._scalar().moments() or d._integrals().moments()))
+            return choose(d, *(d._scalar().moments() or d._integrals(panels).moments()))
 
-        return self._chunked(query, cost=max(quadrature.COST // self._target.support.cost**2, 1))
+        return self._chunked(query, cost=max(panels.cost // self._target.support.cost**2, 1))
 
     def _log_prob(self, y: Tensor, precise: bool = False) -> Tensor:
         y = self._undo_affine(y)

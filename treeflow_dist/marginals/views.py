@@ -136,9 +136,11 @@ class _Exact(Marginals):
     def crps(self, y: Tensor, lower: float, upper: float) -> Tensor:
         y = y.clamp(lower, upper)
         with torch.no_grad():
-            quantiles = self.quantiles(normal.cdf(quadrature.EDGE_SCORES).clamp(1e-9, 1 - 1e-9))
+            quantiles = self.quantiles(
+                normal.cdf(quadrature.FINE.scores(self.like)).clamp(1e-9, 1 - 1e-9)
+            )
             span = float((quantiles[-1] - quantiles[0]).max()) if y.numel() else 0
-            edges = torch.cat([quantiles, quadrature.refine(quantiles)])
+            edges = torch.cat([quantiles, quadrature.FINE.refine(quantiles)])
             if self.discrete and span < 2000:
                 edges = quantiles[0] + grid(torch.arange(span + 1, device=y.device), y.dim())
         finite = y.nan_to_num(0, 0, 0)

@@ -1,34 +1,59 @@
 """Nodes and weights for integrals over y, placed by each row's own quantiles."""
 
+from dataclasses import dataclass
+
+import numpy as np
 import torch
 from torch import Tensor
 
 from . import normal
-from .tensors import grid
-
-EDGE_SCORES = (
-    2.2 * torch.linspace(-2, 2, 33, dtype=torch.float64, device="cpu").sinh()
-)  # out to z = ±8
-EXTRA_EDGES = 24
-COST = 3 * (len(EDGE_SCORES) + EXTRA_EDGES)
+from .tensors import constant, grid
 
 
-def refine(quantiles: Tensor) -> Tensor:
-    """Edges to add to the quantiles at `EDGE_SCORES`, which come along the first dimension.
+@dataclass(frozen=True)
+class Panels:
+    """How finely to divide an integral.
 
-    A panel's error is bounded by its width times its probability, so the edges go where that is
-    large. Above all that is the gap between two modes, which the quantiles jump across.
+    Attributes:
+        quantiles: The number of edges at fixed normal scores, which reach ±8.
+        extra: The number of further edges, which go where they are needed most.
+        crowding: How much closer the scores lie in the middle than at the ends, as a logarithm.
     """
-    scores = EDGE_SCORES.to(quantiles.device, non_blocking=True)
-    masses = normal.cdf(scores).diff()
-    widths = quantiles.diff(dim=0).movedim(0, -1)
-    need = (widths.clamp(min=1e-300) * masses).sqrt().contiguous()
-    total = need.cumsum(-1)
-    marks = (torch.arange(EXTRA_EDGES, device=need.device) + 0.5) / EXTRA_EDGES * total[..., -1:]
-    panel = torch.searchsorted(total, marks).clamp(max=len(masses) - 1)
-    beyond = (total.gather(-1, panel) - marks) / need.gather(-1, panel)
-    ends = quantiles[1:].movedim(0, -1)
-    return (ends.gather(-1, panel) - beyond * widths.gather(-1, panel)).movedim(-1, 0)
+
+    quantiles: int
+    extra: int
+    crowding: float
+
+    @property
+    def cost(self) -> int:
+        """The evaluations that an integral takes."""
+        return 3 * (self.quantiles + self.extra)
+
+    def scores(self, like: Tensor) -> Tensor:
+        steps = np.sinh(np.linspace(-self.crowding, self.crowding, self.quantiles))
+        return constant(8 * steps / steps[-1], like)
+
+    def refine(self, quantiles: Tensor) -> Tensor:
+        """Edges to add to the quantiles at `scores`, which come along the first dimension.
+
+        A panel's error is bounded by its width times its probability, so the edges go where that
+        is large. Above all that is the gap between two modes, which the quantiles jump across.
+        """
+        masses = normal.cdf(self.scores(quantiles)).diff()
+        widths = quantiles.diff(dim=0).movedim(0, -1)
+        need = (widths.clamp(min=1e-300) * masses).sqrt().contiguous()
+        total = need.cumsum(-1)
+        marks = (torch.arange(self.extra, device=need.device) + 0.5) / self.extra * total[..., -1:]
+        panel = torch.searchsorted(total, marks).clamp(max=len(masses) - 1)
+        beyond = (total.gather(-1, panel) - marks) / need.gather(-1, panel)
+        ends = quantiles[1:].movedim(0, -1)
+        return (ends.gather(-1, panel) - beyond * widths.gather(-1, panel)).movedim(-1, 0)
+
+
+# The further out an integrand has its weight, the more panels it needs for three digits.
+COARSE = Panels(21, 12, 2.0)  # means and the CRPS
+FINE = Panels(33, 24, 2.0)  # variances, and sums over whole numbers
+FINEST = Panels(81, 24, 1.0)  # a tail alone
 
 
 def gauss_rule(edges: Tensor, step: float) -> tuple[Tensor, Tensor]:

@@ -96,7 +96,10 @@ def choose_warp(
     if isinstance(support, Counts):
         knees = knees.clip(COUNT_KNEE * count_unit)
     pilot = Pilot(take(pilot.table, rows), pilot.folds[rows], pilot.seed)
-    warps = [None, *(Warp(float(knee), 1e6 * float(sizes.max())) for knee in np.unique(knees)[::-1])]
+    warps = [
+        None,
+        *(Warp(float(knee), 1e6 * float(sizes.max())) for knee in np.unique(knees)[::-1]),
+    ]
     # Where most rows are censored they cannot decide, and durations are log-like as a rule.
     margins = WARP_GAIN * (2 * np.mean(low == high) - 1) * np.array([0, 1, 3])
     losses = [_loss(low, high, warp, pilot) + margins[i] for i, warp in enumerate(warps)]
