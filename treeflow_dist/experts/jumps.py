@@ -10,6 +10,7 @@ from typing import NamedTuple, Self
 
 import numpy as np
 import torch
+from sklearn.linear_model import Ridge
 from sklearn.tree import DecisionTreeClassifier, DecisionTreeRegressor
 
 from ..features.contract import Examples
@@ -59,7 +60,8 @@ class Jumps:
         folds = examples.folds[rows]
         y = examples.y[rows, target]
         weight = examples.weight[rows]
-        levels = _regimes(inputs.matrix(folds.tested, rows)[:, columns], y, weight)
+        x = inputs.matrix(folds.tested, rows)[:, columns]
+        levels = _regimes(x, y, weight)
         while len(levels) > 1 and folds.trains.any(0).all():
             regime = np.abs(y[:, None] - levels).argmin(1)
             trees = []
@@ -78,7 +80,7 @@ class Jumps:
             confirmed = _confirmed(levels, predicted, y, weight / weight.mean())
             confirmed[np.bincount(regime, weight).argmax()] = True
             if confirmed.all():
-                return jumps
+                return None if _is_slope(x, y, weight, levels, predicted) else jumps
             levels = levels[confirmed]
         return None
 
@@ -114,6 +116,20 @@ def _confirmed(
     miss = np.abs(y - predicted)[:, None] / step
     mostly_near = weight @ (sent & (miss < 1 / 3)) > 0.7 * (weight @ sent) + 0.5
     return mostly_near & (weight @ (sent & (miss > 1 / 2)) < MAX_MISTAKEN * len(y) + 1)
+
+
+def _is_slope(
+    x: np.ndarray, y: np.ndarray, weight: np.ndarray, levels: np.ndarray, predicted: np.ndarray
+) -> bool:
+    """Whether the trend within the regimes spans most of the steps, as across a gap in a column."""
+    near = np.abs(y - predicted) < np.diff(levels).min() / 2
+    x = np.nan_to_num(x).astype(float).clip(-100, 100)
+    within = x.copy()
+    for level in np.unique(predicted[near]):
+        rows = near & (predicted == level)
+        within[rows] -= np.average(x[rows], 0, weight[rows])
+    ridge = Ridge(alpha=weight.mean()).fit(within[near], (y - predicted)[near], weight[near])
+    return np.polyfit(predicted, x @ ridge.coef_, 1, w=np.sqrt(weight))[0] > 0.5
 
 
 def _regimes(x: np.ndarray, y: np.ndarray, weight: np.ndarray) -> np.ndarray:
@@ -174,8 +190,9 @@ class _Group(NamedTuple):
 def _are_apart(lower: _Group, upper: _Group, y: np.ndarray, weight: np.ndarray) -> bool:
     """Whether the step between two groups is wide, abrupt, and has hardly a row on its way."""
     step = upper.median - lower.median
-    # Two single values, as of a 0/1 target, have no width for their gap to dwarf.
-    wide = upper.low - lower.high > max(lower.width, upper.width) / 4 > 0
+    if not (lower.width and upper.width):
+        return False  # a single value is a point mass, which needs no precise anchor
+    wide = upper.low - lower.high > max(lower.width, upper.width) / 4
     if not wide or upper.first - lower.last < step / 3:
         return False
     start = max(lower.high + lower.width, lower.median + step / 5)
