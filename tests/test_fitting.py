@@ -9,11 +9,21 @@ import torch
 import zuko
 from catboost import CatBoostRegressor
 from problems import covered, fitted, four_shapes, nll, quick, shop, sloped, sloped_model
+from scipy import stats
 from sklearn.model_selection import KFold, ShuffleSplit, TimeSeriesSplit
 from torch.distributions import constraints
 from torch.testing import assert_close
 
-from treeflow_dist import CatBoostFeaturizer, ContextNet, ExactFlow, Recipe, TreeFlow
+from treeflow_dist import (
+    CatBoostFeaturizer,
+    ContextNet,
+    ExactFlow,
+    Features,
+    Featurizer,
+    Recipe,
+    TreeFlow,
+)
+from treeflow_dist.features import Sizes
 
 X, Y, _ = sloped(200)
 X_NEW, Y_NEW, TRUTH = sloped(3000, seed=1)
@@ -291,3 +301,101 @@ def scrambled(targets, context, members):
     flow = ExactFlow(targets, context, members)
     flow.head.bias.data[:, -8:] = 2 * torch.randn(members, 8)
     return flow
+
+
+class ColumnsOnly(Featurizer):
+    """Written from the manual alone: it gives no anchors, and leaves their size at its default."""
+
+    def fit(self, examples):
+        return Sizes(columns=examples.table.numbers.shape[1], levels=0)
+
+    def forward(self, table, fold=None):
+        none = table.codes[:, :0]
+        return Features(table.numbers, none, none, torch.zeros(len(table), 1, 0))
+
+
+class OneLayer(torch.nn.Module):
+    out_features = 32
+
+    def __init__(self, sizes):
+        super().__init__()
+        self.members = sizes.members
+        self.layer = torch.nn.Linear(sizes.columns, self.out_features)
+
+    def forward(self, features, anchors, learned):
+        return self.layer(features.columns).tanh().expand(self.members, *features.shape, -1)
+
+
+@pytest.mark.parametrize(
+    "parts",
+    [
+        {"featurizer": ColumnsOnly()},
+        {"context_net": OneLayer},
+        {"flow": lambda targets, context: zuko.flows.NSF(targets, context, transforms=1)},
+    ],
+    ids=lambda parts: next(iter(parts)),
+)
+def test_a_custom_part_learns_and_reloads(parts, tmp_path):
+    model = quick(**parts, max_steps=150).fit(*sloped(600)[:2])
+    assert nll(model, X_NEW, Y_NEW) < 0.25 - TRUTH.logpdf(Y_NEW).mean()
+    model.save(tmp_path / "model")
+    assert torch.equal(TreeFlow.load(tmp_path / "model", **parts)(X).mean, model(X).mean)
+
+
+def test_a_flow_factory_with_open_keywords_gets_every_member():
+    model = quick(flow=lambda *sizes, **options: ExactFlow(*sizes, stages=2, **options)).fit(X, Y)
+    assert model.members(X).batch_shape == (5, 200)
+
+
+def test_a_flow_that_cannot_be_inverted_is_refused():
+    with pytest.raises(ValueError, match="cannot be inverted"):
+        quick(flow=zuko.flows.NAF).fit(X, Y)
+
+
+def test_numpy_integers_work_as_options(tmp_path):
+    def fit(number):
+        parts = {"featurizer": CatBoostFeaturizer(depth=number(3), smooth=False, kernel=False)}
+        parts["flow"] = partial(ExactFlow, stages=number(2))
+        return TreeFlow(**parts, max_steps=number(5), seed=number(1)).fit(X, Y, cv=number(3))
+
+    fit(np.int64).save(tmp_path / "model")
+    assert torch.equal(TreeFlow.load(tmp_path / "model")(X_NEW).mean, fit(int)(X_NEW).mean)
+
+
+def test_named_targets_and_covariates_are_matched_by_name():
+    y = pd.DataFrame({"low": Y, "high": 100 + X[:, 0] - Y})
+    context = pd.DataFrame({"dose": X[:, 1] ** 2, "age": 50 * X[:, 2] ** 3})
+    turned = {"X": X, "y": y[["high", "low"]], "context": context[["age", "dose"]]}
+    straight = {"X": X, "y": y, "context": context}
+    model, other = (
+        quick().fit(X, y, context=context, validation=each) for each in (straight, turned)
+    )
+    assert torch.equal(
+        model(X, context).log_prob(y), other(X, turned["context"]).log_prob(turned["y"])
+    )
+
+
+@pytest.mark.parametrize("argument", ["y", "sample_weight", "groups", "context", "offset"])
+def test_a_reordered_index_is_refused(argument):
+    arguments = {"y": Y, argument: pd.Series(1.0 + np.arange(200) % 7)[::-1]}
+    with pytest.raises(ValueError, match=f"index of {argument}.*Align"):
+        quick().fit(pd.DataFrame(X), **arguments)
+
+
+def test_common_slips_are_told_what_to_pass():
+    d = sloped_model()(X)
+    with pytest.raises(ValueError, match=r"one number.*quantiles\(\)"):
+        d.interval([0.8, 0.9])
+    with pytest.raises(ValueError, match=r"grid\[:, None\]"):
+        d.cdf(np.linspace(0, 1, 50))
+    for sets in ([(X, Y)], [(X, Y), (X, Y)]):
+        with pytest.raises(TypeError, match=r"validation=\(X, y\)"):
+            quick().fit(X, Y, validation=sets)
+
+
+def test_the_survival_function_keeps_its_digits_far_out():
+    for name in ("default", "positive", "skewed", "zeros"):
+        model, rows = fitted(name)
+        d = copy.deepcopy(model).double()(rows)
+        far = d.at_scores(torch.tensor(stats.norm.isf(1e-12)))
+        np.testing.assert_allclose(d.sf(far), 1e-12, rtol=1e-5)

@@ -106,7 +106,7 @@ def test_foreign_truncated_newer_and_huge_files(saved, tmp_path):
     for message, spoiled in {
         "truncated": content[: len(content) // 2],
         "not a TreeFlow": safetensors.torch.save({"x": torch.ones(1)}),
-        "format version 9.*Upgrade": content.replace(b'"version":"1"', b'"version":"9"'),
+        "format version 9.*Upgrade": content.replace(b'"version":"2"', b'"version":"9"'),
     }.items():
         path.write_bytes(spoiled)
         with pytest.raises(ValueError, match=message):
