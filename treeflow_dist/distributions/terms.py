@@ -15,6 +15,7 @@ class Terms:
         anchor, width: The latent value is `anchor + width * spread @ residual`.
         fixed: What the support precomputed; its first dimension is its own.
         delta: The shift on the link scale.
+        tilt: Log-odds that move probability off a lower bound's mass, and onto an upper one's.
         loc, scale: The affine map that is applied last.
     """
 
@@ -22,6 +23,7 @@ class Terms:
     width: Tensor | None = None
     fixed: Tensor | None = None
     delta: Tensor | None = None
+    tilt: Tensor | None = None
     loc: Tensor | None = None
     scale: Tensor | None = None
 
@@ -35,7 +37,7 @@ class Terms:
     def concatenate(parts: Sequence["Terms"]) -> "Terms":
         """Join terms that have no affine map along the last batch dimension."""
         joined = {}
-        for name, neutral in {"anchor": 0, "width": 1, "fixed": 0, "delta": 0}.items():
+        for name, neutral in {"anchor": 0, "width": 1, "fixed": 0, "delta": 0, "tilt": 0}.items():
             values = [getattr(part, name) for part in parts]
             if any(each is not None for each in values):
                 filled = [

@@ -20,6 +20,7 @@ from .integrals import Integrals
 from .scalar import Latent, ScalarLaw, Scores
 from .target import Target
 from .terms import Terms
+from .tilted import Tilted
 
 
 class TreeFlowDistribution(RowDistribution):
@@ -221,9 +222,10 @@ class TreeFlowDistribution(RowDistribution):
         """The law before any `affine`."""
         target = self._target
         delta = None if self._terms.delta is None else self._terms.delta[0]
-        return target.support.wrap(
+        law = target.support.wrap(
             self._latent(precise), target.scalings[0], self._terms.fixed, delta
         )
+        return law if self._terms.tilt is None else Tilted(**vars(law), tilt=self._terms.tilt[0])
 
     def _integrals(self, panels: Panels, *values: Tensor) -> Integrals:
         support = self._target.support

@@ -30,9 +30,10 @@ class Features:
             any further inputs that differ by fold. The width may be zero.
         held_out: `(*rows, members)`: marks the member that never saw a row, and so serves it.
         shift: Float64 `(*rows, targets)` shifts on the link scale.
+        tilt: `(*rows, 1)` log-odds that move probability off a lower bound, and onto an upper one.
         log_width: `(*rows, targets)`: widens the residual by the part of a group's effect that is
             unknown.
-        recentre, variance: `(*rows, targets)` latent corrections for rows unlike the fitted ones.
+        recentre, variance: `(*rows, targets)` additions to the latent law's centre and variance.
     """
 
     columns: Tensor
@@ -41,6 +42,7 @@ class Features:
     anchors: Tensor
     held_out: Tensor | None = None
     shift: Tensor | None = None
+    tilt: Tensor | None = None
     log_width: Tensor | None = None
     recentre: Tensor | None = None
     variance: Tensor | None = None

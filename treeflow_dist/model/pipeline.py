@@ -100,7 +100,8 @@ class Pipeline:
         def as_rows(values: Tensor | None) -> Tensor | None:
             return None if values is None else values.double().expand_as(anchor).movedim(-1, 0)
 
-        terms = Terms(anchor.movedim(-1, 0), as_rows(width), delta=as_rows(features.shift))
+        moves = {"delta": as_rows(features.shift), "tilt": as_rows(features.tilt)}
+        terms = Terms(anchor.movedim(-1, 0), as_rows(width), **moves)
         kind = TreeFlowDistribution if target.size == 1 else JointTreeFlowDistribution
         return kind.build(law, target, terms)
 

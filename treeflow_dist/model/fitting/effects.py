@@ -13,7 +13,7 @@ from scipy.optimize import lsq_linear
 from .pilot import Pilot
 from .ramps import Ramps
 from .random_effects import RandomEffects
-from .responses import Response
+from .responses import Linearised, Response
 
 ROUNDS = 3
 # A covariate that X predicts perfectly, such as a time that is in both, keeps its plain slope.
@@ -23,19 +23,31 @@ SMOOTHING = np.geomspace(1e-4, 10, 11)
 
 @dataclass(frozen=True)
 class Effects:
-    """For one target: weights of the covariates and then of the ramps, and each row's shift."""
+    """What was found for one target.
+
+    Attributes:
+        weights: Those of the covariates, and then of the ramps.
+        std_errors: Those of the covariates.
+        shift, monotone: Each row's shift, and the part of it that is the monotone terms'.
+        unexplained: What X does not tell about each column of the design.
+        rows: What is left in each row.
+    """
 
     weights: np.ndarray
     std_errors: np.ndarray
     shift: np.ndarray
+    monotone: np.ndarray
+    unexplained: np.ndarray
+    rows: Linearised
 
 
 class Design:
-    """Centred covariates, followed by the ramps of the monotone columns."""
+    """Centred covariates, followed by the ramps of each monotone column times its gain."""
 
-    def __init__(self, covariates: np.ndarray, ramps: list[Ramps]) -> None:
+    def __init__(self, covariates: np.ndarray, ramps: list[Ramps], gains: list[np.ndarray]) -> None:
         self.count = covariates.shape[1]
-        self.matrix = np.hstack([covariates, *(each.design for each in ramps)])
+        scaled = (each.design * gain[:, None] for each, gain in zip(ramps, gains, strict=True))
+        self.matrix = np.hstack([covariates, *scaled])
         self.lowest = np.where(np.arange(self.matrix.shape[1]) < self.count, -np.inf, 0)
         self.roughness = block_diag(
             np.zeros((0, self.count)), *(each.roughness() for each in ramps)
@@ -108,7 +120,9 @@ def estimate_effects(
             from_rows = from_rows - (x - unexplained) @ step
             fit = refit()
     shift = offset + x @ weights + fit.means[group]
-    return Effects(weights, _std_errors(fit, unexplained, design), shift)
+    monotone = x[:, design.count :] @ weights[design.count :]
+    errors = _std_errors(fit, unexplained, design)
+    return Effects(weights, errors, shift, monotone, unexplained, fit.rows)
 
 
 def _rows(fit: RandomEffects, x: np.ndarray, weights: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -11,7 +11,7 @@ from ...data.editing import take
 from ...data.folds import Folds
 from ...data.observations import Observations
 from ...data.scaling import Scaling
-from ...data.schema import Schema, Table
+from ...data.schema import Schema
 from ...data.ties import Ties
 from ...distributions.supports import Counts, Support, Tied
 from ...distributions.target import Target
@@ -23,14 +23,12 @@ from ..novelty.drift import measure_drifts
 from ..novelty.stand_ins import StandIns
 from ..parts import Parts
 from ..pipeline import point_predictions
-from ..structure import Structure, hide_columns
-from ..structure.covariates import Covariates
-from .effects import Design, estimate_effects
+from ..structure import hide_columns
 from .pilot import Pilot
 from .ramps import Ramps, read_monotone
 from .recipe import Options
-from .responses import Response
 from .scales import choose_warp, find_masses, fit_scaling
+from .structuring import Structuring
 from .student import imputed
 
 
@@ -53,13 +51,21 @@ def fit_featurizer(
     scalings = [Scaling(0.0, 1.0)] * targets
     if any(ties):
         scalings = _fit_scalings(support, data, unshifted, ties, pilot, options)
-    structure, shift = _fit_structure(Target(support, scalings), data, table, signs, pilot)
+    structuring = Structuring(data, [Ramps.of(table, *each) for each in signs.items()], pilot)
+    structure, shift = structuring.on_link_scale(Target(support, scalings))
+    is_latent = structuring.is_latent(support)
     if not isinstance(support, Tied):
-        net = _fit_scalings(support, data, shift, [None] * targets, pilot, options)
+        judge = Pilot(table, folds, options.seed) if is_latent else pilot
+        net = _fit_scalings(support, data, shift, [None] * targets, judge, options)
         scalings = [old if tie else new for tie, old, new in zip(ties, scalings, net, strict=True)]
     target = Target(support, scalings, data.target_names)
 
     low, high = target.to_latent(data.low, shift), target.to_latent(data.high, shift)
+    if is_latent:
+        terms, rise = structuring.on_latent_scale(low, high)
+        structure = replace(structure, monotone=terms)
+        low = low - rise
+        high = high - rise
     y = np.stack([imputed(*each, at_random=False) for each in zip(low.T, high.T, strict=True)], 1)
     # A count with more exposure says more about its rate.
     weight = data.weight * (np.exp(shift[:, 0] - shift.max()) if isinstance(support, Counts) else 1)
@@ -115,29 +121,3 @@ def _fit_scalings(
         fit_scaling(start, end, data.weight, warp, tie)
         for start, end, tie in zip(low.T, high.T, ties, strict=True)
     ]
-
-
-def _fit_structure(
-    target: Target, data: Observations, table: Table, signs: dict[str, int], pilot: Pilot
-) -> tuple[Structure, np.ndarray]:
-    """The structure without its group effects, and each row's shift with a first guess of them."""
-    covariates = Covariates.describe(data.context, data.context_names, target.size)
-    if not (len(covariates) or signs or data.group_names):
-        return Structure(covariates, data.offset_names), data.offset
-    ramps = [Ramps.of(table, name, sign) for name, sign in signs.items()]
-    design = Design(data.context - covariates.loc, ramps)
-    found = [
-        estimate_effects(
-            Response.of(data, column, target), design, data.offset[:, column], data.group, pilot
-        )
-        for column in range(target.size)
-    ]
-    ends = np.cumsum([len(covariates), *(len(each.means) for each in ramps)])
-    linear, *steps = np.split(np.stack([each.weights for each in found], 1), ends[:-1])
-    std_error = np.stack([each.std_errors for each in found], 1)
-    structure = Structure(
-        replace(covariates, estimate=linear, std_error=std_error),
-        data.offset_names,
-        [each.term(weights) for each, weights in zip(ramps, steps, strict=True)],
-    )
-    return structure, np.stack([each.shift for each in found], 1)

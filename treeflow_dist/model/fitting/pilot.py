@@ -19,6 +19,16 @@ MAX_TREE_ROWS = 20_000
 MIN_GROUPS = 5
 
 
+def frequent_levels(table: Table) -> tuple[np.ndarray, sparse.csc_array]:
+    """The indexes of the most frequent category levels, and their indicators."""
+    levels = level_indexes(table).numpy()
+    rows = np.arange(len(levels)).repeat(levels.shape[1])
+    shape = len(levels), levels.max(initial=-1) + 1
+    indicators = sparse.csc_array((np.ones(len(rows), np.float32), (rows, levels.ravel())), shape)
+    frequent = np.argsort(-indicators.sum(0), kind="stable")[: MAX_LINEAR // 2]
+    return frequent, indicators[:, frequent]
+
+
 class Pilot:
     """Ridge regression, then a few boosted trees on what it leaves."""
 
@@ -37,15 +47,8 @@ class Pilot:
     @cached_property
     def _design(self) -> np.ndarray:
         """Numbers, then indicators of the most frequent levels."""
-        levels = level_indexes(self.table).numpy()
-        rows = np.arange(len(levels)).repeat(levels.shape[1])
-        shape = len(levels), levels.max(initial=0) + 1
-        indicators = sparse.csc_array(
-            (np.ones(len(rows), np.float32), (rows, levels.ravel())), shape
-        )
-        frequent = np.argsort(-indicators.sum(0), kind="stable")[: MAX_LINEAR // 2]
         numbers = self._numbers[:, :MAX_LINEAR].astype(np.float32)
-        return np.hstack([numbers, indicators[:, frequent].toarray()])
+        return np.hstack([numbers, frequent_levels(self.table)[1].toarray()])
 
     def by_level(self, group: np.ndarray) -> tuple["Pilot", "Pilot | None"]:
         """A pilot on the columns that vary within groups, and one with a row for each group on

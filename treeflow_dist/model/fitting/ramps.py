@@ -62,7 +62,6 @@ class Ramps:
 def read_monotone(monotone: Mapping[Any, int], table: Table) -> dict[str, int]:
     """The constrained columns by their fitted names. Keys are names or positions."""
     schema = table.schema
-    numeric = [field.name for field in schema.numeric]
     signs = {}
     for key, sign in monotone.items():
         name = match_names([str(key)], schema.names).get(str(key))
@@ -72,7 +71,10 @@ def read_monotone(monotone: Mapping[Any, int], table: Table) -> dict[str, int]:
             raise ValueError(f"monotone names {key!r}, which is not a column of X.")
         if sign not in (-1, 0, 1):
             raise ValueError(f"monotone gives {sign!r} for {key!r}; use 1 to rise or -1 to fall.")
-        if sign and name not in numeric:
+        field = schema.fields[schema.names.index(name)]
+        if sign and field.kind == "unused":
+            raise ValueError(f"monotone names {key!r}, which is unused: {field.note}.")
+        if sign and field.kind == "category":
             raise ValueError(
                 f"monotone names {key!r}, which does not hold numbers or times. Give ordered "
                 "levels as numbers."

@@ -9,7 +9,7 @@ import torch
 from scipy.stats import norm
 
 from ...data.observations import Observations
-from ...distributions.supports import Counts, Tied
+from ...distributions.supports import Counts, Support, Tied
 from ...distributions.target import Target
 from ...numerics import normal
 from .student import representative
@@ -39,7 +39,7 @@ class Response(ABC):
         # A mass on a bound is where it is whatever the shift, so it says nothing.
         telling = np.isfinite(start) | np.isfinite(end)
         start, end = np.where(telling, start, 0), np.where(telling, end, 0)
-        return _Intervals(data.weight * telling + 1e-12, start, end)
+        return Intervals(data.weight * telling + 1e-12, start, end)
 
     @abstractmethod
     def start(self) -> np.ndarray:
@@ -59,7 +59,7 @@ class Response(ABC):
 
 
 @dataclass(frozen=True)
-class _Intervals(Response):
+class Intervals(Response):
     """Normal errors, whose variance is the dispersion. A row is exact, or known to an interval."""
 
     low: np.ndarray
@@ -122,3 +122,46 @@ class _Counts(Response):
         squares = np.minimum(precision * residual**2, 100 * self.weight)
         excess = squares.sum() - (self.weight.sum() - used)
         return float(np.clip(last + excess / precision.sum(), last / 4, 4 * last + 1e-6))
+
+
+@dataclass(frozen=True)
+class Sides(Response):
+    """Whether a row lies on the lower bound (-1), inside (0) or on the upper bound (1).
+
+    Each is more likely than the last by the same log-odds. With a mass on one bound, that is
+    logistic regression. With two, the dispersion is the weight of either against the inside.
+    """
+
+    side: np.ndarray
+    max_step = 1.0
+
+    @classmethod
+    def of(cls, data: Observations, support: Support) -> "Sides":
+        low = data.low[:, 0]
+        high = data.high[:, 0]
+        side = (low == support.high).astype(float) - (high == support.low)
+        # A censored row that reaches a bound may lie on it or not.
+        reaches = np.isin(low.clip(support.low), support.atoms)
+        reaches |= np.isin(high.clip(max=support.high), support.atoms)
+        return cls(data.weight * (~reaches | (side != 0)) + 1e-12, side)
+
+    def start(self) -> np.ndarray:
+        return np.zeros(len(self.side))
+
+    def _chances(self, predicted: np.ndarray, dispersion: float) -> np.ndarray:
+        """`(2, rows)` probabilities of the two bounds."""
+        sides = np.array([[-1], [1]])
+        odds = np.isin(sides, self.side) * dispersion * np.exp(sides * predicted.clip(-12, 12))
+        return odds / (1 + odds.sum(0))
+
+    def linearise(self, predicted: np.ndarray, dispersion: float) -> Linearised:
+        low, high = self._chances(predicted, dispersion)
+        variance = low + high - (high - low) ** 2
+        return Linearised((self.side - high + low) / variance, self.weight * variance)
+
+    def dispersion(self, predicted: np.ndarray, last: float | None, used: float) -> float:
+        if last is None or np.ptp(self.side) < 2:
+            return 1.0
+        seen = np.average(self.side != 0, weights=self.weight).clip(1e-6, 1 - 1e-6)
+        expected = np.average(self._chances(predicted, last).sum(0), weights=self.weight)
+        return float(last * seen / (1 - seen) * (1 - expected) / expected)

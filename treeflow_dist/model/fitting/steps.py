@@ -43,6 +43,8 @@ def fit(
     anchors = (
         point_predictions(features.anchors[:, 0], fitted.target.size).double().numpy(force=True)
     )
+    if features.recentre is not None:
+        anchors = anchors + features.recentre.numpy(force=True)
     shift = data.offset if features.shift is None else features.shift.numpy(force=True)
     views = None
     if data.group_names:

@@ -34,17 +34,18 @@ class Structure:
 
     def with_monotone(self, features: Features, table: Table) -> Features:
         """Add the monotone terms of `table`'s rows, and the variance of any that is unknown."""
-        if not self.monotone:
-            return features
-        shifts, variances = zip(*(term(table) for term in self.monotone), strict=True)
-        variance = torch.stack(variances).sum(0) * torch.tensor(self.link_unit or 1).square()
-        features = features.adding(shift=torch.stack(shifts).sum(0))
-        return features.adding(variance=variance) if variance.any() else features
+        latent_units = {"shift": self.link_unit or 1, "recentre": 1, "tilt": 0}
+        for term in self.monotone:
+            values, variance = term(table)
+            variance = variance * torch.tensor(latent_units[term.moves]).square()
+            features = features.adding(**{term.moves: values})
+            features = features.adding(variance=variance) if variance.any() else features
+        return features
 
     def to_record(self) -> dict[str, Any]:
         return to_record(self) | {
             "covariates": to_record(self.covariates),
-            "monotone": list(map(to_record, self.monotone)),
+            "monotone": [each.to_record() for each in self.monotone],
             "groups": self.groups and to_record(self.groups),
         }
 
@@ -53,7 +54,7 @@ class Structure:
         return cls(
             Covariates(**with_arrays(record["covariates"])),
             record["offsets"],
-            [MonotoneTerm(**with_arrays(each)) for each in record["monotone"]],
+            list(map(MonotoneTerm.from_record, record["monotone"])),
             record["groups"] and GroupEffects(**with_arrays(record["groups"])),
             record["link_unit"],
         )
