@@ -46,7 +46,8 @@ def match_names(fitted: Iterable[str], given: Iterable[str]) -> dict[str, str]:
         >>> match_names(["Age", "zip code", "town"], ["ZipCode", "age "])
         {'Age': 'age ', 'zip code': 'ZipCode'}
     """
-    fitted, given = list(fitted), set(given)
+    fitted = list(fitted)
+    given = set(given)
     matches = {name: name for name in fitted if name in given}
     if len(matches) == len(fitted):
         return matches

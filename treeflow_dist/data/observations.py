@@ -79,7 +79,8 @@ class Observations:
         covariates = np.zeros((rows, 0))
         if context is not None:
             covariates = _matrix("context", context, rows, context_names)
-        group, group_names = np.zeros(rows, np.int8), list[str]()
+        group = np.zeros(rows, np.int8)
+        group_names = list[str]()
         if groups is not None:
             group, group_names = group_labels(groups, rows)
         return cls(

@@ -13,7 +13,8 @@ from .scalar import ScalarLaw
 
 # The cells of an expectation: in each band of scores, so many quantiles and so many even steps.
 BANDS = torch.arange(-8, 8, 0.5, dtype=torch.float64, device="cpu")
-QUANTILES, STEPS = 24, 8
+QUANTILES = 24
+STEPS = 8
 
 
 @dataclass(frozen=True)

@@ -11,9 +11,12 @@ from ..nn.layers import MemberBag, MemberLinear
 from .contract import Features, Sizes
 from .scaler import squash
 
-EMBEDDING, MAX_WAVES = 16, 64
+EMBEDDING = 16
+MAX_WAVES = 64
 # How loudly each kind of input starts out beside the columns, and so how fast it is learned.
-WAVE_GAIN, LEAF_GAIN, SKIP_GAIN = 0.15, 0.5, 0.3
+WAVE_GAIN = 0.15
+LEAF_GAIN = 0.5
+SKIP_GAIN = 0.3
 
 
 class ContextNet(nn.Module):
@@ -56,7 +59,8 @@ class ContextNet(nn.Module):
             + EMBEDDING * (bool(sizes.leaves) + bool(sizes.levels))
         )
         *early, last = (MemberLinear(members, *size) for size in pairwise([width, *hidden]))
-        self.early, self.last = nn.ModuleList(early), last
+        self.early = nn.ModuleList(early)
+        self.last = last
         self.out_features = hidden[-1] + sizes.anchors
         if twins:
             for weight in (self.frequency, self.phase, *(layer.weight for layer in (*early, last))):

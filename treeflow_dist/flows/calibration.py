@@ -17,7 +17,8 @@ KNOTS = np.concatenate([-_OUTWARD[::-1], [0], _OUTWARD])
 _PADDED = np.pad(KNOTS, 2, "edge")
 POSITIONS = (_PADDED[1:-2] + _PADDED[2:-1]) / 2  # where each slope acts most
 STARTS = np.append(KNOTS[0], KNOTS)  # of the pieces, the two straight ends included
-SUBDIVISIONS, NEWTON_STEPS = 8, 2
+SUBDIVISIONS = 8
+NEWTON_STEPS = 2
 
 
 @cache
@@ -82,7 +83,8 @@ class Calibration:
         by_target = score.detach().reshape(-1, len(images)).T.contiguous()
         step = torch.searchsorted(images, by_target)
         upper = step.clamp(1, len(fine) - 1)
-        low, high = images.gather(1, upper - 1), images.gather(1, upper)
+        low = images.gather(1, upper - 1)
+        high = images.gather(1, upper)
         share = ((by_target - low) / (high - low).clamp(min=1e-30)).clamp(0, 1)
         points = _beside(fine, score)
         z = torch.lerp(points.take(upper - 1), points.take(upper), share).T.reshape(score.shape)

@@ -126,7 +126,8 @@ class AutoregressiveLaw(Law):
         lines = lines.unflatten(-1, (targets, targets)).unbind(-1)
         shift = torch.zeros_like(lines[0])
         shape = torch.broadcast_tensors(values, shift)[0].shape[:-1]
-        laws, results = [], list[Tensor]()
+        laws = []
+        results = list[Tensor]()
         for i, (value, raw) in enumerate(zip(values.unbind(-1), raws.split(size, -1), strict=True)):
             raw = raw + (silu(hidden) * shares) @ self.from_hidden[i]
             rows = clamped(raw.movedim(-1, 0).contiguous(), self.limits)

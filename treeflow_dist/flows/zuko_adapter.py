@@ -99,7 +99,8 @@ class ZukoFlow(Flow):
                 "flow must build a zuko flow with a standard normal base, such as zuko.flows.CNF, "
                 f"NSF or MAF; got {type(flow).__name__}."
             )
-        self.flow, self.features = flow, features
+        self.flow = flow
+        self.features = features
 
     def train(self, mode: bool = True) -> "ZukoFlow":
         super().train(mode)

@@ -145,7 +145,8 @@ class Pipeline:
         if is_new.all():
             return self.featurizer(table, None)
         if is_new.any():
-            new, old = np.flatnonzero(is_new), np.flatnonzero(~is_new)
+            new = np.flatnonzero(is_new)
+            old = np.flatnonzero(~is_new)
             parts = [self.featurizer(take(table, new), None)]
             parts.append(self.featurizer(take(table, old), fold[old]))
             features = Features.concatenate(parts)[np.argsort(np.concatenate([new, old]))]

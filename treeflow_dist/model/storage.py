@@ -11,7 +11,8 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
-FORMAT, VERSION = "treeflow_dist", 2
+FORMAT = "treeflow_dist"
+VERSION = 2
 MAX_FILE_BYTES = 2**31
 TENSOR = "__tensor__"
 STATE = "state"

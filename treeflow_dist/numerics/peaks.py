@@ -13,7 +13,9 @@ from .tensors import grid
 
 PROMINENCE = log(1.25)  # a peak stands this far above the valley between it and any higher one
 DEPTH = log(100)  # and no further than this below the highest
-POINTS, RIVALS, ZOOMS = 96, 3, 3
+POINTS = 96
+RIVALS = 3
+ZOOMS = 3
 COST = 2 * POINTS
 
 
@@ -29,14 +31,16 @@ def find_peaks(height: Callable[[Tensor], Tensor], like: Tensor, k: int) -> Tens
     gaps = torch.gradient(scores)[0] * 1.02
 
     def climb(index: Tensor) -> tuple[Tensor, Tensor]:
-        best, reach = scores[index], gaps[index]
+        best = scores[index]
+        reach = gaps[index]
         steps = grid(
             torch.tensor([0, -1, 1, -2, 2, -3, 3]).to(like, non_blocking=True) / 4, index.dim()
         )
         for _ in range(ZOOMS):
             tried = best + reach * steps
             top, winner = height(tried).nan_to_num(-inf, inf, -inf).max(0)
-            best, reach = tried.gather(0, winner[None])[0], reach / 4
+            best = tried.gather(0, winner[None])[0]
+            reach = reach / 4
         return best, top
 
     # The grid can misjudge close rivals, so several are climbed before the highest is chosen.
@@ -47,7 +51,8 @@ def find_peaks(height: Callable[[Tensor], Tensor], like: Tensor, k: int) -> Tens
     rivals = torch.where(is_top, heights, -inf).topk(RIVALS, dim=0).indices
     found, tops = climb(rivals)
     winner = tops.argmax(0, keepdim=True)
-    peaks, index = [found.gather(0, winner)], rivals.gather(0, winner)
+    peaks = [found.gather(0, winner)]
+    index = rivals.gather(0, winner)
 
     positions = grid(torch.arange(POINTS, device=like.device), like.dim())
     eligible = heights > tops.clamp(max=1e30).where(tops < inf, -inf).amax(0) - DEPTH

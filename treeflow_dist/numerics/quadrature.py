@@ -68,6 +68,7 @@ def gauss_rule(edges: Tensor, step: float) -> tuple[Tensor, Tensor]:
         reach = ((3 * width**2 - 7) / 20).clamp(min=0).sqrt()
         outer = width * (width**2 - 1) / (24 * reach.clamp(min=0.5) ** 2)
     else:
-        reach, outer = width * 0.15**0.5, width * (5 / 18)
+        reach = width * 0.15**0.5
+        outer = width * (5 / 18)
     sides = grid(torch.arange(-1, 2, device=edges.device), edges.dim())
     return (centre + sides * reach).flatten(0, 1), torch.cat([outer, width - 2 * outer, outer])

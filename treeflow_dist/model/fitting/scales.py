@@ -27,7 +27,8 @@ def typical_rows(weight: np.ndarray) -> np.ndarray:
 
 def find_masses(support: Support, data: Observations) -> tuple[Support, list[Ties | None]]:
     """The support with the point masses that the rows show, and each target's ties."""
-    low, high = data.low, data.high
+    low = data.low
+    high = data.high
     for column in np.flatnonzero((low == low[0]).all(0) & (high == high[0]).all(0)):
         raise ValueError(f"y is constant: every row has the value {low[0, column]}.")
     ties: list[Ties | None] = [None] * low.shape[1]
@@ -83,7 +84,8 @@ def choose_warp(
         return None
     spread_out = typical_rows(weight) & ~(np.isin(low, support.atoms) & (low == high))
     rows = np.random.default_rng(0).permutation(np.flatnonzero(spread_out))[:WARP_ROWS]
-    low, high = low[rows], high[rows]
+    low = low[rows]
+    high = high[rows]
     seen = np.concatenate([low[np.isfinite(low)], high[np.isfinite(high)]])
     sizes = np.abs(seen[seen != 0])
     if len(rows) < 10 or not len(sizes) or min((seen < 0).mean(), (seen > 0).mean()) > 0.01:
@@ -107,7 +109,8 @@ def choose_warp(
 
 
 def _loss(low: np.ndarray, high: np.ndarray, warp: Warp | None, pilot: Pilot) -> float:
-    start, end = _warped(low, warp), _warped(high, warp)
+    start = _warped(low, warp)
+    end = _warped(high, warp)
     values = imputed(start, end, at_random=False)
     centre = np.median(values)
     scale = robust_scale(values)

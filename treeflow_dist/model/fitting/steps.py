@@ -102,7 +102,8 @@ def _out_of_fold(
     featurizer: Featurizer, fitted: Fitted, data: Observations, folds: Folds, options: Options
 ) -> tuple[Features, Fitted]:
     """Every row's features from its own fold, and `fitted` with a memory of those folds."""
-    chunks, keys = [], []
+    chunks = []
+    keys = []
     structure = fitted.structure
 
     def featurize(rows: slice, table: Table) -> Table:
