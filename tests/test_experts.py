@@ -107,11 +107,14 @@ def test_a_jump_leaves_the_anchor_precise_on_both_sides(shape, share, size):
     assert np.median(errors[~new_inside]) < 0.2
 
 
-@pytest.mark.parametrize("name", ["linear", "gapped", "steep", "saturating", "binary", "mixture"])
+@pytest.mark.parametrize(
+    "name", ["linear", "stairs", "gapped", "steep", "saturating", "binary", "mixture"]
+)
 def test_other_wide_gaps_are_no_jumps(name):
     X, new, e, u = normals(2000)
     X[:, 2] += 10 * (X[:, 2] > 1.5)
     y = {
+        "stairs": np.floor(20 * stats.norm.cdf(X[:, 1] + X[:, 0] / 30)) / 6 + 3.3 * (X[:, 0] > 0),
         "gapped": X[:, 2] + e / 10,
         "linear": X[:, 0] + e - 1e6 * (u < 0.003),
         "steep": np.exp(X[:, 0]) + e / 100,

@@ -80,7 +80,12 @@ class Jumps:
             confirmed = _confirmed(levels, predicted, y, weight / weight.mean())
             confirmed[np.bincount(regime, weight).argmax()] = True
             if confirmed.all():
-                return None if _is_slope(x, y, weight, levels, predicted) else jumps
+                # Regimes that took in the rows of unconfirmed ones may no longer be apart.
+                near = np.abs(y - levels[regime]) < np.diff(levels).max()
+                members = [near & (regime == each) for each in np.unique(regime[near])]
+                groups = [_Group.of(each, y, weight) for each in members]
+                apart = all(_are_apart(*pair, y, weight) for pair in pairwise(groups))
+                return jumps if apart and not _is_slope(x, y, weight, levels, predicted) else None
             levels = levels[confirmed]
         return None
 
@@ -192,11 +197,12 @@ def _are_apart(lower: _Group, upper: _Group, y: np.ndarray, weight: np.ndarray) 
     step = upper.median - lower.median
     if not (lower.width and upper.width):
         return False  # a single value is a point mass, which needs no precise anchor
-    wide = upper.low - lower.high > max(lower.width, upper.width) / 4
+    wide = upper.low - lower.high > max(lower.width, upper.width) / 2
     if not wide or upper.first - lower.last < step / 3:
         return False
-    start = max(lower.high + lower.width, lower.median + step / 5)
-    end = min(upper.low - upper.width, upper.median - step / 5)
+    # The way is the step's middle fifth, and more of it where the groups' own tails do not reach.
+    start = np.clip(lower.high + lower.width, *(lower.median + step * np.array([0.2, 0.4])))
+    end = np.clip(upper.low - upper.width, *(lower.median + step * np.array([0.6, 0.8])))
     return weight @ ((start < y) & (y < end)) < MAX_BETWEEN * weight.sum()
 
 
