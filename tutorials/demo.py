@@ -47,7 +47,7 @@ market, asked = d[:40], torch.tensor(y_test[:40].to_numpy()) + np.log10(1.05)
 def dealer():
     markup = pyro.sample("markup", dist.Normal(0.0, 0.1))
     with pyro.plate("stones", 40):
-        pyro.sample("price", market.affine(markup), obs=asked)
+        pyro.sample("price", market.shift(markup), obs=asked)
 
 
 pyro.set_rng_seed(0)

@@ -13,7 +13,7 @@ from .scaler import squash
 
 EMBEDDING = 16
 MAX_WAVES = 64
-# How loudly each kind of input starts out beside the columns, and so how fast it is learned.
+# The scale of each kind of input beside the columns, and so how fast it is learned.
 WAVE_GAIN = 0.15
 LEAF_GAIN = 0.5
 SKIP_GAIN = 0.3
@@ -30,6 +30,12 @@ class ContextNet(nn.Module):
         leaf_dropout: The share of trees that each training step leaves out.
         twins: Start all members from the same weights, so that their flows stay fit to average.
         activation: Follows each layer.
+
+    The sine features are those of Gorishniy, Rubachev and Babenko (2022).
+
+    Examples:
+        >>> from functools import partial
+        >>> model = TreeFlow(context_net=partial(ContextNet, hidden=(128, 128)))
     """
 
     def __init__(

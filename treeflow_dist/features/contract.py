@@ -34,6 +34,13 @@ class Features:
         log_width: `(*rows, targets)`: widens the residual by the part of a group's effect that is
             unknown.
         recentre, variance: `(*rows, targets)` additions to the latent law's centre and variance.
+
+    Examples:
+        >>> x = torch.randn(100, 2)
+        >>> model = TreeFlow(max_steps=5).fit(x, x.sum(1))
+        >>> features = model.featurize(x)
+        >>> model(features[10:20]).batch_shape
+        torch.Size([10])
     """
 
     columns: Tensor
@@ -116,6 +123,11 @@ class Sizes:
         levels, leaves: The number of distinct indexes of each kind.
         anchors: The width of `Features.anchors`.
         learned: The width of what the featurizer's `refine` adds.
+        targets, members: Set by the model.
+
+    Examples:
+        >>> Sizes(columns=3, levels=0).anchors
+        0
     """
 
     columns: int
@@ -132,9 +144,17 @@ class Examples:
     """What a featurizer may learn from.
 
     Attributes:
-        y: `(rows, targets)` finite values in latent units, near zero and of about unit scale.
+        table: Float64 `numbers` and integer category `codes`, each `(rows, columns)`.
+        y: `(rows, targets)` finite values in latent units, near zero and of about unit scale. They
+            are net of any offset and effects.
         low, high: Bounds on y, which differ, and may be infinite, where a row is censored.
+        folds: `folds.trains[:, k]` are the rows that fold `k` may learn from, and `folds.tested`
+            is the fold that must predict each row.
         has_atoms: Whether some values of y are known to recur, as counts and zeros do.
+
+    Examples:
+        >>> def fold_means(examples):
+        ...     return [examples.y[rows].mean(0) for rows in examples.folds.trains.T]
     """
 
     table: Table
@@ -151,7 +171,21 @@ class Examples:
 
 
 class Featurizer(nn.Module, ABC):
-    """The first part of a TreeFlow. The model fits a copy, and saves it through `state_dict`."""
+    """The first part of a TreeFlow. The model fits a copy, and saves it through `state_dict`.
+
+    Examples:
+        >>> class Squashed(Featurizer):
+        ...     def fit(self, examples):
+        ...         return Sizes(columns=examples.table.numbers.shape[1], levels=0)
+        ...
+        ...     def forward(self, table, fold=None):
+        ...         none = table.codes[:, :0]
+        ...         anchors = torch.zeros(len(table), 1, 0)
+        ...         return Features(table.numbers.tanh(), none, none, anchors)
+        >>> x = torch.randn(100, 2)
+        >>> TreeFlow(Squashed(), max_steps=5).fit(x, x.sum(1))(x).batch_shape
+        torch.Size([100])
+    """
 
     differentiable = False
 

@@ -29,6 +29,13 @@ class NeuroTreeFeaturizer(Featurizer):
         trees: The number of trees in each member's `NeuroTree`.
         depth: Their depth.
         width: The number of its outputs.
+
+    Examples:
+        >>> x = torch.randn(100, 2)
+        >>> model = TreeFlow(NeuroTreeFeaturizer(trees=4), max_steps=5).fit(x, x.sum(1))
+        >>> row = torch.zeros(1, 2, requires_grad=True)
+        >>> torch.autograd.grad(model(row).log_prob(1.0).sum(), row)[0].shape
+        torch.Size([1, 2])
     """
 
     differentiable = True

@@ -45,7 +45,8 @@ class Calibration:
         self.slopes = slopes
         self.centres = centres
         cubics = slopes @ torch.from_numpy(_basis())
-        self._cubics = torch.cat([cubics[:1] + centres[:, None], cubics[1:]]).flatten(1)
+        starts = torch.from_numpy(STARTS).expand_as(cubics[:1])
+        self._pieces = torch.cat([starts, cubics[:1] + centres[:, None], cubics[1:]]).flatten(1)
         self._guesses: Tensor | None = None
 
     @classmethod
@@ -66,9 +67,9 @@ class Calibration:
 
     def __call__(self, z: Tensor) -> tuple[Tensor, Tensor]:
         """The calibrated scores and the slope. Several targets lie along the last dimension."""
-        starts = _beside(STARTS, z)
-        piece = torch.bucketize(z.detach().contiguous(), starts[1:])
-        return _cubic(self._select(piece, z), z - starts.take(piece))
+        piece = torch.bucketize(z.detach().contiguous(), _beside(KNOTS, z))
+        start, *cubic = self._select(piece, z)
+        return _cubic(cubic, z - start)
 
     def inverse(self, score: Tensor) -> Tensor:
         """Interpolate in a fine table, then refine by Newton's method."""
@@ -89,18 +90,19 @@ class Calibration:
         points = _beside(fine, score)
         z = torch.lerp(points.take(upper - 1), points.take(upper), share).T.reshape(score.shape)
         piece = ((step + SUBDIVISIONS - 1) // SUBDIVISIONS).T.reshape(score.shape)
-        start = _beside(STARTS, score).take(piece)
-        cubic = self._select(piece, score)
+        start, *cubic = self._select(piece, score)
         offset = z - start
         for _ in range(NEWTON_STEPS + (score.dtype == torch.float64)):
             value, slope = _cubic(cubic, offset)
             offset = offset - (value - score) / slope
         return start + offset
 
-    def _select(self, piece: Tensor, like: Tensor) -> list[Tensor]:
+    def _select(self, piece: Tensor, like: Tensor) -> tuple[Tensor, ...]:
+        """Each piece's start, and its cubic's four coefficients."""
         if (targets := len(self.centres)) > 1:
             piece = piece + torch.arange(targets, device=piece.device) * len(STARTS)
-        return [row.take(piece) for row in _beside(self._cubics, like)]
+        table = _beside(self._pieces, like)
+        return table.gather(1, piece.reshape(1, -1).expand(5, -1)).view(5, *piece.shape).unbind()
 
 
 def _beside(values: np.ndarray | Tensor, like: Tensor) -> Tensor:

@@ -4,6 +4,7 @@ During stage k, with `u = b (x - c)`, the velocity is `dx/dt = (α tanh u + γ s
 `sinh u` obeys a linear ODE, and one unit of time takes it to `exp(α) sinh u + β`.
 """
 
+import inspect
 from collections.abc import Iterator
 from functools import partial
 from math import pi
@@ -89,6 +90,10 @@ class _Solve(torch.autograd.Function):
         grad_u = torch.addcmul(direct, jacobian, grad_outputs)
         grad_beta = (grad_outputs - grad_cosh) / cosh_after
         return grads[-1], grad_u * starts, grad_u, grad_beta * before, grad_beta
+
+
+# `apply` inspects this on every call, which costs as much as a stage does.
+_Solve.forward.__signature__ = inspect.signature(_Solve.forward)  # type: ignore[attr-defined]
 
 
 def _velocity(
