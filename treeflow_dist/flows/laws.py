@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import silu
 
-from ..numerics.hyperbolic import asinh, sinh
+from ..numerics.hyperbolic import asinh
 from ..numerics.robust import KNEE, compress
 from ..numerics.tensors import align
 from .contract import Law
@@ -40,7 +40,7 @@ class ExactLaw(Law):
     def from_normal(self, z: Tensor) -> Tensor:
         loc, log_scale, log_tail, stages = self._parts(z)
         compressed = stages.inv(z * (-log_tail).exp())
-        scaled = sinh((compressed / KNEE).clamp(-60, 60))
+        scaled = (compressed / KNEE).clamp(-60, 60).sinh()
         return torch.addcmul(loc, scaled, (log_scale + log(KNEE)).exp())
 
     def disagreement(self, learns: Tensor) -> Tensor | float:

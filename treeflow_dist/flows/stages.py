@@ -28,7 +28,7 @@ def _march(v: Tensor, *stages: Tensor) -> Iterator[tuple[Tensor, ...]]:
     for slope, offset, gain, beta in zip(*(each.unbind() for each in stages), strict=True):
         u = torch.addcmul(offset, slope, v)
         inner = u.clamp(-U_LIMIT, U_LIMIT)
-        before = hyperbolic.sinh(inner)
+        before = inner.sinh()
         after = torch.addcmul(beta, gain, before)
         cosh_after = hyperbolic.cosh_from_sinh(after)
         v = (u - inner).add_(hyperbolic.asinh(after, cosh_after))
