@@ -19,6 +19,7 @@ class Fitted:
     Attributes:
         shares: Each member's weight in the prediction for a new row.
         member_calibration: Calibrates a lone member, as `target.calibration` does their average.
+        max_anchor: The context net sees anchors up to this size. A far subgroup's would swamp it.
     """
 
     schema: Schema
@@ -29,6 +30,7 @@ class Fitted:
     memory: Memory = field(default_factory=lambda: Memory({}))
     shares: list[float] = field(default_factory=list)
     member_calibration: Calibration | None = None
+    max_anchor: float = 6.0
 
     def to_record(self) -> dict[str, Any]:
         return {
@@ -40,6 +42,7 @@ class Fitted:
             "memory": self.memory.to_record(),
             "shares": self.shares,
             "member_calibration": self.member_calibration and self.member_calibration.to_record(),
+            "max_anchor": self.max_anchor,
         }
 
     @classmethod
@@ -53,4 +56,5 @@ class Fitted:
             Memory.from_record(record["memory"]),
             record["shares"],
             record["member_calibration"] and Calibration.from_record(record["member_calibration"]),
+            record["max_anchor"],
         )

@@ -112,7 +112,8 @@ class Pipeline:
         if len(anchors) != sizes.members:
             anchors = anchors.mean(0, keepdim=True).expand(sizes.members, *anchors.shape[1:])
         learned = self.featurizer.refine(features)
-        law = self.flow(self.context_net(features, anchors[..., : sizes.anchors], learned), shares)
+        shown = anchors[..., : sizes.anchors].clamp(-self.fitted.max_anchor, self.fitted.max_anchor)
+        law = self.flow(self.context_net(features, shown, learned), shares)
         points = point_predictions(anchors, sizes.targets)
         point = points if shares is None else (points * shares.unsqueeze(-1)).sum(0)
         return law, self.fitted.target.locate(point.double())

@@ -49,6 +49,7 @@ def upgrade(old: dict[str, Any], columns: dict[str, Any]) -> dict[str, Any]:
         },
         "shares": old["shares"],
         "member_calibration": Calibration.straight(old["member_sharpness"], size).to_record(),
+        "max_anchor": inf,
         "history": old["history"],
     }
 
