@@ -37,11 +37,13 @@ class MixedPoisson(ScalarLaw):
 
     Attributes:
         log_rates, widths: `(nodes, *batch)`.
+        dtype: The precision of the sum over the nodes in `log_prob`.
     """
 
     log_rates: Tensor
     widths: Tensor
     low: float
+    dtype: torch.dtype
 
     def _kernels(self, dims: int) -> "_Kernels":
         log_rates = align(self.log_rates, dims).clamp(-200, MAX_LOG_RATE)
@@ -54,11 +56,7 @@ class MixedPoisson(ScalarLaw):
         count = y.detach() - self.low
         valid = (count > -0.5) & (count < 1e100)
         count = torch.where(valid, count, 0)
-        kernels = self._kernels(y.dim())
-        poisson = count * kernels.log_rates - kernels.log_rates.exp() - (count + 1).lgamma()
-        return torch.where(
-            valid, kernels.log_mix(poisson, kernels.log_wide_mass(count, count)), impossible(y)
-        )
+        return torch.where(valid, self._kernels(y.dim()).log_prob(count, self.dtype), impossible(y))
 
     def log_mass(self, low: Tensor, high: Tensor) -> Tensor:
         first = (low.detach() - self.low).ceil().clamp(0, 1e100)
@@ -72,7 +70,7 @@ class MixedPoisson(ScalarLaw):
         from_below = _poisson_cdf(end, rates) - _poisson_cdf(start - 1, rates)
         poisson = torch.where(start > rates, from_above, from_below)
         log_poisson = torch.where(poisson > 1e-280, poisson.clamp(min=1e-280).log(), -1e300)
-        log_mass = kernels.log_mix(log_poisson, kernels.log_wide_mass(start, end))
+        log_mass = _log_mix(log_poisson, kernels.log_wide_mass(start, end), kernels.wide_odds)
         return torch.where(valid, log_mass, impossible(first + last))
 
     def tail(self, y: Tensor, upper: Tensor | bool = False) -> Tensor:
@@ -157,12 +155,11 @@ class _Kernels:
 
     @property
     def wide_odds(self) -> Tensor:
-        """The log-odds of the wide kernel: even where a Poisson's spread is 0.7 of the gap."""
-        return 3 * self.log_rates + (6 * self.widths.log() - 3 * log(2 * FILL**2))
+        return _wide_odds(self.log_rates, self.widths)
 
     @property
     def log_medians(self) -> Tensor:
-        return self.log_rates + self.widths.sinc().log()
+        return self.log_rates + _log_sinc(self.widths)
 
     def standardise(self, edge: Tensor) -> Tensor:
         return (edge.clamp(min=1e-100).log() - self.log_medians) / self.widths
@@ -170,18 +167,55 @@ class _Kernels:
     def log_wide_mass(self, first: Tensor, last: Tensor) -> Tensor:
         end = self.standardise(last + 0.5)
         span = ((last - first + 1) / (first - 0.5).clamp(min=1e-100)).log1p() / self.widths
-        return logsigmoid(end) + logsigmoid(span - end) + (-(-span).expm1()).log()
+        return _log_logistic_mass(end, span)
+
+    def log_prob(self, count: Tensor, dtype: torch.dtype) -> Tensor:
+        """The mixture's log-mass. Rates are taken relative to the count, so float32 is enough."""
+        unit = count.clamp(min=1)
+        log_unit = unit.log()
+        relative = (self.log_rates - log_unit).to(dtype)
+        widths = self.widths.to(dtype)
+
+        capped = count.clamp(max=1e20)  # no Poisson reaches this far, and float32 would overflow
+        at_unit = capped * log_unit - capped.clamp(min=1) - (capped + 1).lgamma()
+        capped = capped.to(dtype)
+        poisson = at_unit.to(dtype) + capped * relative - capped.clamp(min=1) * relative.expm1()
+
+        edge = ((count + 0.5) / unit).log().to(dtype)
+        span = (1 / (count - 0.5).clamp(min=1e-100)).log1p().clamp(min=1e-30).to(dtype)
+        wide = _log_logistic_mass((edge - _log_sinc(widths) - relative) / widths, span / widths)
+        return _log_mix(poisson, wide, _wide_odds(relative + log_unit.to(dtype), widths)).double()
 
     def mix(self, poisson: Tensor, wide: Tensor) -> Tensor:
         weights = grid(constant(NODE_WEIGHTS, poisson), poisson.dim() - 1)
         odds = self.wide_odds
         return (weights * ((-odds).sigmoid() * poisson + odds.sigmoid() * wide)).sum(0)
 
-    def log_mix(self, poisson: Tensor, wide: Tensor) -> Tensor:
-        log_weights = grid(constant(np.log(NODE_WEIGHTS), poisson), poisson.dim() - 1)
-        odds = self.wide_odds
-        terms = torch.stack([poisson, wide + odds]) + (logsigmoid(-odds) + log_weights)
-        return terms.logsumexp((0, 1))
+
+def _wide_odds(log_rates: Tensor, widths: Tensor) -> Tensor:
+    """The log-odds of the wide kernel: even where a Poisson's spread is 0.7 of the gap."""
+    return (6 * widths.log() - 3 * log(2 * FILL**2)).add(log_rates, alpha=3)
+
+
+def _log_sinc(widths: Tensor) -> Tensor:
+    """The log of a log-logistic's median over its mean, within 1e-6 up to `MAX_WIDTH`."""
+    square = widths.square()
+    return square * (-(pi**2) / 6 - square * (pi**4 / 180 + square * (pi**6 / 2835)))
+
+
+def _log_logistic_mass(end: Tensor, span: Tensor) -> Tensor:
+    """The log-probability of a standard logistic between `end - span` and `end`."""
+    return logsigmoid(end) + logsigmoid(span - end) + (-(-span).expm1()).log()
+
+
+def _log_mix(poisson: Tensor, wide: Tensor, odds: Tensor) -> Tensor:
+    log_weights = grid(constant(np.log(NODE_WEIGHTS), poisson), poisson.dim() - 1)
+    log_share = logsigmoid(-odds) + log_weights
+    poisson = poisson + log_share
+    wide = wide + odds + log_share
+    # As logsumexp does, but without the slow exponentials that underflow.
+    peak = torch.maximum(poisson.detach(), wide.detach()).amax(0)
+    return peak + sum((each - peak).clamp(min=-60).exp() for each in (poisson, wide)).sum(0).log()
 
 
 def _poisson_cdf(count: Tensor, rate: Tensor) -> Tensor:

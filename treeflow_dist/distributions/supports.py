@@ -291,7 +291,7 @@ class PoissonCounts(Counts):
         assert fixed is not None
         log_rates, widths = align(fixed, 0 if delta is None else delta.dim()).chunk(2)
         log_rates = log_rates if delta is None else log_rates + delta
-        return poisson.MixedPoisson(log_rates, widths, self.low)
+        return poisson.MixedPoisson(log_rates, widths, self.low, latent.dtype)
 
 
 KINDS: dict[str, type[Support]] = {
