@@ -40,12 +40,15 @@ nav:
       - tutorials/5_sources.md
       - tutorials/6_two_targets.md
       - tutorials/7_zeros_counts_censoring.md
+      - tutorials/9_forecasting.md
+      - tutorials/10_insurance.md
   - Manual:
       - how-it-works.md
       - experts.md
       - tables.md
       - targets.md
       - risk.md
+      - structure.md
       - pyro.md
       - scoring.md
       - survival.md

@@ -146,12 +146,45 @@ def test_as_a_latent_site(kind):
     assert guide.median()["y"].item() == pytest.approx(mean.item(), abs=0.08)
 
 
+def test_point_masses_are_refused_as_a_latent_site():
+    model, rows = fitted("zeros")
+
+    def program():
+        pyro.sample("reading", dist.Normal(pyro.sample("y", model(rows)[3]), 0.3), obs=ZERO + 2)
+
+    for start in (autoguide.AutoNormal(program), lambda: run_nuts(program)):
+        with pytest.raises((ValueError, NotImplementedError), match="point mass"):
+            start()
+
+
+def test_a_rating_enumerates():
+    model, rows = fitted("ratings")
+    prior = model(rows)
+
+    def program():
+        with pyro.plate("rows", 4):
+            rating = pyro.sample("rating", prior, infer={"enumerate": "parallel"})
+            pyro.sample("reading", dist.Normal(rating, 0.7), obs=ZERO + 2)
+
+    values = torch.arange(1, 6).double()[:, None]
+    evidence = (prior.log_prob(values) + dist.Normal(values, 0.7).log_prob(ZERO + 2)).logsumexp(0)
+    loss = infer.TraceEnum_ELBO(max_plate_nesting=1).loss(program, lambda: None)
+    assert loss == pytest.approx(-evidence.sum().item(), rel=1e-5)
+
+
+@pytest.mark.parametrize("kind", ["zeros", "ratings"])
+def test_a_latent_affine_on_point_masses_points_to_shift(kind):
+    model, rows = fitted(kind)
+    with pytest.raises(ValueError, match=r"d\.shift"):
+        model(rows).affine(torch.zeros((), requires_grad=True))
+
+
 def group_effects(d):
     def program():
         with pyro.plate("groups", 2):
             shift = pyro.sample("shift", dist.Normal(ZERO, 10))
         with pyro.plate("rows", 60):
-            pyro.sample("y", d.affine(shift[..., GROUP]), obs=SHIFTED)
+            pyro.sample("y", d.shift(shift[..., GROUP]), obs=SHIFTED)
 
     return program
 
@@ -216,7 +249,7 @@ def test_censored_rows_as_a_factor(d):
     def program():
         shift = pyro.sample("shift", dist.Normal(ZERO, 10))
         with pyro.plate("rows", 60):
-            pyro.factor("y", d.affine(shift).log_prob_between(Y.clamp(max=1) + 0.7, upper + 0.7))
+            pyro.factor("y", d.shift(shift).log_prob_between(Y.clamp(max=1) + 0.7, upper + 0.7))
 
     guide = autoguide.AutoDelta(program, init_loc_fn=autoguide.init_to_mean)
     run_svi(program, guide, 100)
@@ -276,7 +309,7 @@ def test_joint_training_keeps_the_score_and_the_model_still_saves(style, tmp_pat
         sloped(1500),
         sloped(3000, seed=1)[:2],
     )
-    features, y_fit = model.featurize(X_fit, cross_fitted=True), torch.tensor(y_fit)
+    features, y_fit = model.featurize(X_fit), torch.tensor(y_fit)
     before, weight = nll(model, *held_out), model.context_net.last.weight.clone()
     model.context_net.requires_grad_()
 
