@@ -155,3 +155,11 @@ def test_bad_constraints_are_refused(monotone, message):
     X = table(50, np.random.default_rng(0)).assign(one=1.0)
     with pytest.raises(ValueError, match=message):
         quick().fit(X, X.up, monotone=monotone)
+
+
+def test_one_zero_does_not_make_zeros_likely():
+    random = np.random.default_rng(0)
+    X = random.uniform(-1, 1, (400, 2))
+    y = random.lognormal(X[:, 0], 0.3) * (X[:, 0] > X[:, 0].min())
+    model = quick(support=constraints.nonnegative).fit(X, y, monotone={0: 1})
+    assert model(X).cdf(0.0).max() < 0.2

@@ -230,3 +230,11 @@ def test_group_effects_need_groups():
     for use in (lambda: model.within_groups(rows), lambda: model(rows, groups=[1, 2, 3, 4])):
         with pytest.raises(ValueError, match="needs group effects"):
             use()
+
+
+def test_heavy_tails_do_not_swamp_an_effect():
+    random = np.random.default_rng(0)
+    x, dose = random.normal(size=(2, 500))
+    y = x + dose + random.standard_t(1.2, 500)
+    estimate, error = quick().fit(x[:, None], y, context=dose).effects.iloc[0]
+    assert abs(estimate - 1) < 3 * error < 0.6

@@ -104,7 +104,7 @@ plt.show()
 
 # %%
 simulated = Predictive(dealers, mcmc.get_samples(), parallel=True)()["price"]
-typical = market.icdf(0.5)
+typical = model(X).icdf(0.5)
 
 
 def disagreement(prices):

@@ -215,7 +215,8 @@ def _log_mix(poisson: Tensor, wide: Tensor, odds: Tensor) -> Tensor:
     wide = wide + odds + log_share
     # As logsumexp does, but without the slow exponentials that underflow.
     peak = torch.maximum(poisson.detach(), wide.detach()).amax(0)
-    return peak + sum((each - peak).clamp(min=-60).exp() for each in (poisson, wide)).sum(0).log()
+    poisson, wide = ((each - peak).clamp(min=-60).exp() for each in (poisson, wide))
+    return peak + (poisson + wide).sum(0).log()
 
 
 def _poisson_cdf(count: Tensor, rate: Tensor) -> Tensor:

@@ -60,10 +60,14 @@ class Design:
             explained[:, column] = pilot.predict(self.matrix[:, column], weight)
         return self.matrix - explained
 
-    def solve(self, x: np.ndarray, y: np.ndarray) -> np.ndarray:
-        """Least squares on whitened rows, with ramps as smooth as Mallows' Cp finds best."""
+    def solve(self, x: np.ndarray, y: np.ndarray, step_sd: float) -> np.ndarray:
+        """Least squares on whitened rows, with ramps as smooth as Mallows' Cp finds best.
+
+        `step_sd` is a prior on each ramp, which a few rare events would otherwise send to infinity.
+        """
         size = np.linalg.norm(x, axis=0) + 1e-100
         gram = (x / size).T @ (x / size) + 1e-9 * np.eye(len(size))
+        gram += np.diag((self.lowest == 0) / (step_sd * size.clip(1e-9)) ** 2)
         moment = (x / size).T @ y
         rough = (self.roughness / size).T @ (self.roughness / size)
         rough *= len(size) / (np.trace(rough) + 1e-300)
@@ -87,9 +91,8 @@ def estimate_effects(
     weights = np.zeros(x.shape[1])
     fit = RandomEffects.fit(response, offset, group)
     for _ in range(ROUNDS if x.size else 0):
-        weights = weights + _limited(
-            design.solve(*_rows(fit, centred, weights)) - weights, x, response
-        )
+        solved = design.solve(*_rows(fit, centred, weights), response.max_step)
+        weights = weights + _limited(solved - weights, x, response)
         fit = RandomEffects.fit(response, offset + x @ weights, group)
     plain = weights
     unexplained = design.unexplained(pilot, fit.rows.precision) if x.size else x
@@ -114,7 +117,8 @@ def estimate_effects(
         if x.size:
             rows, targets = _rows(fit, unexplained, weights)
             prior = fit.whiten(centred) * PLAIN_SLOPE**0.5
-            solved = design.solve(np.vstack([rows, prior]), np.append(targets, prior @ plain))
+            rows = np.vstack([rows, prior])
+            solved = design.solve(rows, np.append(targets, prior @ plain), response.max_step)
             step = _limited(solved - weights, unexplained, response)
             weights = weights + step
             from_rows = from_rows - (x - unexplained) @ step

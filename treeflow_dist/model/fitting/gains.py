@@ -44,8 +44,10 @@ def _regress(inputs: np.ndarray, effects: Effects, columns: slice, rows: np.ndar
     centre = np.average(inputs, 0, term**2 + 1e-100)
     x = (inputs - centre) * term[:, None]
     y = residual * precision**0.5
-    # Scaling by each score's own spread keeps noisy corners from passing for interactions.
-    size = np.linalg.norm(x * y[:, None], axis=0) / (y.std() + 1e-100) + 1e-9
+    # Judged by its own spread, a score that rests on a few rows is no evidence.
+    scores = x * y[:, None]
+    x = x * (scores.sum(0) ** 2 > np.log(len(y)) * (scores**2).sum(0))
+    size = np.linalg.norm(x, axis=0) + 1e-9
     lasso = LassoLarsIC("bic", fit_intercept=False, max_iter=MAX_STEPS, noise_variance=1.0)
     slopes = lasso.fit(x / size, y / (y.std() + 1e-100)).coef_ * y.std() / size
     return np.append(1 - centre @ slopes, slopes)

@@ -14,6 +14,8 @@ from ...distributions.target import Target
 from ...numerics import normal
 from .student import representative
 
+HUBER = 3.0  # standard deviations, past which a row pulls no harder
+
 
 class Linearised(NamedTuple):
     """Each row's likelihood as a normal one: a working residual and its weighted precision."""
@@ -60,7 +62,10 @@ class Response(ABC):
 
 @dataclass(frozen=True)
 class Intervals(Response):
-    """Normal errors, whose variance is the dispersion. A row is exact, or known to an interval."""
+    """Normal errors with Huber's tails, and their variance as the dispersion.
+
+    A row is exact, or known to an interval.
+    """
 
     low: np.ndarray
     high: np.ndarray
@@ -74,8 +79,9 @@ class Intervals(Response):
 
     def _moments(self, predicted: np.ndarray, sd: float) -> tuple[np.ndarray, np.ndarray]:
         """Each standardised error's mean given its interval, and the information in that."""
-        mean = (self.low - predicted) / sd
-        information = np.ones(len(mean))
+        error = (np.where(self.low == self.high, self.low, predicted) - predicted) / sd
+        information = HUBER / np.abs(error).clip(HUBER)
+        mean = information * error
         rough = self.low != self.high
         start, end = (
             ((each - predicted)[rough] / sd).clip(-30, 30) for each in (self.low, self.high)
@@ -136,7 +142,7 @@ class Sides(Response):
     max_step = 1.0
 
     @classmethod
-    def of(cls, data: Observations, support: Support) -> "Sides":
+    def among(cls, data: Observations, support: Support) -> "Sides":
         low = data.low[:, 0]
         high = data.high[:, 0]
         side = (low == support.high).astype(float) - (high == support.low)

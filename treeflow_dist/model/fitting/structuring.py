@@ -53,7 +53,7 @@ class Structuring:
             terms = []
             shift -= found[0].monotone[:, None]
         elif terms and isinstance(target.support, Bounded) and target.support.atoms:
-            sides = Sides.of(data, target.support)
+            sides = Sides.among(data, target.support)
             terms += self._fit([sides], context, 0 * data.offset, data.group, "tilt")[1]
         return Structure(covariates, data.offset_names, terms), shift
 

@@ -1,6 +1,6 @@
 """A monotone function of one column, through which alone that column reaches the law."""
 
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import Any, Literal, Self
 
 import numpy as np
@@ -45,7 +45,7 @@ class Gain:
 
     @classmethod
     def from_record(cls, record: dict[str, Any]) -> Self:
-        return cls(**with_arrays(record) | {"scaler": ColumnScaler(**record["scaler"])})
+        return replace(cls(**with_arrays(record)), scaler=ColumnScaler(**record["scaler"]))
 
 
 @dataclass(frozen=True)
@@ -89,4 +89,4 @@ class MonotoneTerm:
     @classmethod
     def from_record(cls, record: dict[str, Any]) -> Self:
         gain = record["gain"] and Gain.from_record(record["gain"])
-        return cls(**with_arrays(record) | {"gain": gain})
+        return replace(cls(**with_arrays(record)), gain=gain)
