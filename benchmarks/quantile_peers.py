@@ -67,18 +67,18 @@ def quantile_forest(split):
     return quantiles
 
 
-def lightgbm(split):
-    """One model on its defaults for each of 19 levels."""
+def lightgbm(split, known=NINETEEN):
+    """One model on its defaults for each known level."""
     import lightgbm as lgb
 
     coded, positions = category_coder(split)
     data = lgb.Dataset(coded(split.X), split.y, categorical_feature=positions)
     settings = {"objective": "quantile", "num_threads": threads(), "verbose": -1}
-    models = [lgb.train(settings | {"alpha": level}, data) for level in NINETEEN]
+    models = [lgb.train(settings | {"alpha": level}, data) for level in known]
 
     def quantiles(X, levels):
         rows = coded(X)
-        return interpolated(np.stack([each.predict(rows) for each in models], 1), NINETEEN, levels)
+        return interpolated(np.stack([each.predict(rows) for each in models], 1), known, levels)
 
     return quantiles
 
