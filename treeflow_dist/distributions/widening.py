@@ -1,5 +1,8 @@
 """Give a flow's law more variance, and blur its shape to match."""
 
+from math import inf
+
+import torch
 from torch import Tensor
 
 from ..flows.contract import Law
@@ -31,8 +34,18 @@ def widen(
     if width is not None:
         centre = centre * width
         spread = spread * width
-    total = spread.square() + variance
+    total = spread.square() + _before_truncation(variance, target)
     law = law.blurred((variance / total).mean(-1))
     new_centre, new_spread = moments(law, target)
     new_width = total.sqrt() / new_spread
     return law, anchor + centre - new_width * new_centre, new_width
+
+
+def _before_truncation(variance: Tensor, target: Target) -> Tensor:
+    """Two bounds cut a wide bell's tails off, so only a flat law keeps a uniform's variance."""
+    support = target.support
+    if support.high - support.low == inf or target.has_masses:
+        return variance
+    bounds = torch.tensor([support.low, support.high], dtype=torch.float64)
+    uniform = float(target.scalings[0].to_base(bounds)[0].diff()) ** 2 / 12
+    return variance * (1 + 6 * (variance / uniform).clamp(max=1) ** 3)

@@ -20,6 +20,7 @@ COUNT = 12
 LOST_VARIANCE = 1.12  # so few quantiles have less variance than their column
 MIRRORS = (0.0, 0.7, 1.4, 2.0)  # steps back from the edge, in units of the distance beyond it
 EDGE_ROWS = 5
+MARGIN_RATE = 10.0
 MAX_REACH = 3.0  # a value this many ranges away counts as no further
 CHUNK_ROWS = 2048
 
@@ -114,6 +115,9 @@ class StandIns:
             below, above = torch.from_numpy(self.bounds)
             beyond = torch.where(numbers > above, numbers - above, 0)
             beyond = torch.where(numbers < below, numbers - below, beyond)
+            # The model's knowledge ends at the edge, so the margin soon counts too.
+            margins = (below - low).nan_to_num(neginf=0), (above - high).nan_to_num(posinf=0)
+            beyond = beyond + (MARGIN_RATE * beyond).clamp(*margins)
             return (beyond / span).clamp(-MAX_REACH, MAX_REACH) * torch.from_numpy(self.far > 0)
 
         def mirror(numbers: Tensor, codes: Tensor) -> tuple[Tensor, Tensor]:
