@@ -55,7 +55,11 @@ class ExactLaw(Law):
     def blurred(self, share: Tensor) -> "ExactLaw":
         # A stage whose α and β are zero is the identity.
         position, shape, places = self.rows.split([2, 1 + 2 * self._stages, 2 * self._stages])
-        return ExactLaw(torch.cat([position, shape * (1 - share.to(shape.dtype)), places]))
+        kept = 1 - share.to(shape.dtype)
+        rows = torch.cat([position, shape * kept, places])
+        # The compression starts further out, so that a rare event is not stretched with the body.
+        delay = -kept.clamp(min=0.003).log() / 5
+        return ExactLaw(torch.cat([rows[:1], rows[1:3] + delay, rows[3:]]))
 
     @property
     def _stages(self) -> int:

@@ -32,8 +32,8 @@ class StandIns:
     Attributes:
         numbers, codes: `(COUNT, columns)` cells.
         edges: `(2, columns)` means of the lowest few and of the highest few numbers.
-        bounds: `(2, columns)` values past which a number is new. They lie as far outside the
-            fitted range as its last few rows are apart, so that ordinary rows pay nothing.
+        bounds: `(2, columns)` values past which a number is new. They lie a little outside the
+            fitted range, so that few ordinary rows pass any.
         blank, far, unseen: For each column, the surprise of that kind of cell.
         few_levels: For each category, how much more a new level varies than its levels do.
     """
@@ -56,7 +56,8 @@ class StandIns:
         y = examples.y[:, 0]
         # Real rows lend their ranks, and none of their values.
         donors = np.argsort(y, kind="stable")[_middles(rows)]
-        summaries = [_summarise(column, donors) for column in numbers.T]
+        margin = np.clip(100 * numbers.shape[1] / rows, 0.2, 1)
+        summaries = [_summarise(column, donors, margin) for column in numbers.T]
         quantiles, edges, bounds = np.split(np.reshape(summaries, (-1, COUNT + 4)).T, [-4, -2])
         varies = edges[1] > edges[0]
         levels = [_spread_levels(column, y, donors) for column in codes.T]
@@ -144,8 +145,8 @@ def _middles(count: int) -> np.ndarray:
     return ((np.arange(COUNT) + 0.5) * count / COUNT).astype(int)
 
 
-def _summarise(column: np.ndarray, donors: np.ndarray) -> np.ndarray:
-    """A column's stand-ins, edges and bounds."""
+def _summarise(column: np.ndarray, donors: np.ndarray, margin: float) -> np.ndarray:
+    """A column's stand-ins, edges and bounds. `margin` is in spans of the last few rows."""
     ordered = np.sort(column[np.isfinite(column)])
     if not len(ordered):
         return np.zeros(COUNT + 4)
@@ -154,8 +155,8 @@ def _summarise(column: np.ndarray, donors: np.ndarray) -> np.ndarray:
     ranks = np.argsort(np.nan_to_num(column[donors], nan=np.median(ordered)), kind="stable")
     few = min(EDGE_ROWS, 1 + len(ordered) // 8)
     edges = [ordered[:few].mean(), ordered[-few:].mean()]
-    low = -np.inf if -np.inf in column else 2 * ordered[0] - ordered[few - 1]
-    high = np.inf if np.inf in column else 2 * ordered[-1] - ordered[-few]
+    low = -np.inf if -np.inf in column else ordered[0] - margin * (ordered[few - 1] - ordered[0])
+    high = np.inf if np.inf in column else ordered[-1] + margin * (ordered[-1] - ordered[-few])
     return np.concatenate([ordered[near].mean(1)[ranks.argsort()], edges, [low, high]])
 
 
