@@ -54,6 +54,19 @@ def quick(**options):
     return TreeFlow(**{"max_steps": 20} | options)
 
 
+def lean(**options):
+    """A whole fit, without the two slow experts."""
+    return TreeFlow(CatBoostFeaturizer(smooth=False, kernel=False), **options)
+
+
+def normal_table(draw, rows=2000, new_rows=2000, seed=0):
+    """X, y and new rows of each, with three standard normal columns."""
+    random = np.random.default_rng(seed)
+    X = random.normal(size=(rows + new_rows, 3))
+    y = draw(X, random).astype(float)
+    return X[:rows], y[:rows], X[rows:], y[rows:]
+
+
 def one_feature(draw, rows=2000, seed=0):
     random = np.random.default_rng(seed)
     x = random.uniform(-1, 1, rows)

@@ -120,7 +120,7 @@ def test_tied_values_under_the_default_support(kind):
 )
 def test_each_kind_of_target_nears_its_true_likelihood(kind, log_likelihood):
     X, y = one_feature(KINDS[kind][1], 5000, seed=1)
-    assert nll(fitted(kind)[0], X, y) < 0.1 - log_likelihood(X[:, 0], y).mean()
+    assert nll(fitted(kind)[0], X, y) < 0.08 - log_likelihood(X[:, 0], y).mean()
 
 
 def test_a_bound_has_a_point_mass_only_if_targets_lie_on_it():

@@ -48,11 +48,11 @@ def test_a_correlated_gaussian_is_recovered(model):
     )
     assert isinstance(d, TreeFlowDistribution)
     assert (d.batch_shape, d.event_shape) == ((3,), (2,))
-    assert nll(model, X, y) < 0.04 - truth.logpdf(y - X * [2, -3]).mean()
+    assert nll(model, X, y) < 0.03 - truth.logpdf(y - X * [2, -3]).mean()
     np.testing.assert_allclose(d.mean, ROWS * [2, -3], atol=0.25)
     np.testing.assert_allclose(d.mode, ROWS * [2, -3], atol=0.5)
     np.testing.assert_allclose(d.covariance_matrix, [COVARIANCE] * 3, rtol=0.2)
-    np.testing.assert_allclose(d.cdf(ROWS * [2, -3] + 0.5), truth.cdf([0.5, 0.5]), atol=0.07)
+    np.testing.assert_allclose(d.cdf(ROWS * [2, -3] + 0.5), truth.cdf([0.5, 0.5]), atol=0.05)
     np.testing.assert_allclose(d.entropy(), truth.entropy(), atol=0.15)
     assert d.modes(2)[0][1].isnan().all()
 

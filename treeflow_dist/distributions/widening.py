@@ -1,5 +1,6 @@
 """Give a flow's law more variance, and blur its shape to match."""
 
+from dataclasses import replace
 from math import inf
 
 import torch
@@ -7,7 +8,7 @@ from torch import Tensor
 
 from ..flows.contract import Law
 from ..numerics.sobol import sobol_scores
-from ..numerics.tensors import constant
+from ..numerics.tensors import align, broadcast, constant
 from .target import Target
 
 
@@ -30,15 +31,34 @@ def widen(
 
     Stretching alone would keep a sharp peak, so the shape gives way as the new variance takes over.
     """
-    centre, spread = moments(law, target)
-    if width is not None:
-        centre = centre * width
-        spread = spread * width
-    total = spread.square() + _before_truncation(variance, target)
-    law = law.blurred((variance / total).mean(-1))
-    new_centre, new_spread = moments(law, target)
+    width = torch.ones_like(anchor) if width is None else width
+    shape = broadcast(law.rows.shape[1:], *(each.shape[:-1] for each in (anchor, width, variance)))
+    anchor, width, variance = (each.expand(*shape, -1) for each in (anchor, width, variance))
+    rows = align(law.rows, len(shape)).expand(-1, *shape).clone()
+    chosen = (variance > 0).any(-1)  # ordinary rows pay nothing
+    if not chosen.any():
+        return law, anchor, width
+
+    narrow = replace(law, rows=rows[:, chosen])
+    centre, spread = (each * width[chosen] for each in moments(narrow, target))
+    added = _before_truncation(variance[chosen], target)
+    total = spread.square() + added
+    wide = narrow.blurred((added / total).mean(-1), _far_scores(target))
+    new_centre, new_spread = moments(wide, target)
     new_width = total.sqrt() / new_spread
-    return law, anchor + centre - new_width * new_centre, new_width
+    new_anchor = anchor[chosen] + centre - new_width * new_centre
+    rows[:, chosen] = wide.rows
+    return (
+        replace(law, rows=rows),
+        anchor.index_put((chosen,), new_anchor),
+        width.index_put((chosen,), new_width),
+    )
+
+
+def _far_scores(target: Target) -> Tensor:
+    """The flow's scores at the first target's lowest and highest two-thousandth."""
+    far = torch.tensor([[-3.3], [3.3]], dtype=torch.float64).expand(-1, target.size)
+    return (target.calibration.inverse(far) if target.calibration else far)[:, 0]
 
 
 def _before_truncation(variance: Tensor, target: Target) -> Tensor:

@@ -32,8 +32,12 @@ class Law(ABC):
         """How far the members are from being fit to average, on the rows that each `learns`."""
         return 0.0
 
-    def blurred(self, share: Tensor) -> Self:
-        """The law with a `share` of its shape given up for a plain bell, if it can do that."""
+    def blurred(self, share: Tensor, far: Tensor) -> Self:
+        """The law with a `share` of its shape given up for a plain bell, if it can do that.
+
+        Args:
+            far: A low and a high score, which mark the tails that widening should leave in place.
+        """
         return self
 
 

@@ -10,11 +10,12 @@ from torch.nn.functional import silu
 
 from ..numerics.hyperbolic import asinh
 from ..numerics.robust import KNEE, compress
-from ..numerics.tensors import align
+from ..numerics.tensors import align, grid
 from .contract import Law
 from .stages import StagedTransform
 
 TAIL_STIFFNESS = 300
+BELL_REACH = 4.5  # in spreads: a widened law's far quantiles are pulled in no further
 
 Settle = Callable[[int, list[Tensor]], Tensor]
 
@@ -52,14 +53,28 @@ class ExactLaw(Law):
         tail_noise = (log_tail - log_tail.detach().mean()).square()
         return (((shape - consensus).square().sum(0) + TAIL_STIFFNESS * tail_noise) * learns).mean()
 
-    def blurred(self, share: Tensor) -> "ExactLaw":
+    def blurred(self, share: Tensor, far: Tensor) -> "ExactLaw":
         # A stage whose α and β are zero is the identity.
         position, shape, places = self.rows.split([2, 1 + 2 * self._stages, 2 * self._stages])
         kept = 1 - share.to(shape.dtype)
-        rows = torch.cat([position, shape * kept, places])
-        # The compression starts further out, so that a rare event is not stretched with the body.
-        delay = -kept.clamp(min=0.003).log() / 5
-        return ExactLaw(torch.cat([rows[:1], rows[1:3] + delay, rows[3:]]))
+        bell = ExactLaw(torch.cat([position, shape * kept, places]))
+        # The body is about to be stretched, and a rare event should stay where it is. So move the
+        # knee k of the compression until k sinh(compressed / k) is the reach that does that.
+        reach = bell._reach(far)
+        wanted = (self._reach(far) * (kept + 1e-12).sqrt()).maximum(reach.clamp(max=BELL_REACH))
+        compressed = compress(reach)
+        ratio = compressed / KNEE
+        for _ in range(6):
+            ratio = asinh(ratio * wanted / compressed)
+        move = (compressed / KNEE / ratio).log().clamp(-0.8, 1.2)
+        return ExactLaw(torch.cat([bell.rows[:1], bell.rows[1:3] + move, bell.rows[3:]]))
+
+    def _reach(self, far: Tensor) -> Tensor:
+        """How many of the body's spreads the farther of two scores lies from the median."""
+        z = torch.cat([far, far.new_tensor([-1, 0, 1])]).to(self.rows)
+        lowest, highest, low, median, high = self.from_normal(grid(z, self.rows.dim() - 1))
+        distance = torch.maximum(median - lowest, highest - median)
+        return (2 * distance / (high - low + 1e-12)).clamp(1, 1e9)
 
     @property
     def _stages(self) -> int:

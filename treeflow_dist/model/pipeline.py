@@ -52,7 +52,8 @@ class Pipeline:
                 fold = whole[rows]
             else:
                 fold = fitted.memory.of_rows(shown) if recognise else np.full(len(table), NEW)
-            features = self._features(shown, fold)
+            imputed = fitted.novelty.stand_ins.imputed(shown) if fitted.novelty else shown
+            features = self._features(imputed, fold)
             if fitted.novelty:
                 features = fitted.novelty.apply(features, shown, self._centre_and_spread)
             yield fitted.structure.with_monotone(features, table).cast(self.like)

@@ -14,16 +14,22 @@ from .stand_ins import Predict, StandIns
 
 @dataclass(frozen=True)
 class Novelty:
+    """What a fit has met, and how much less it knows of everything else."""
+
     stand_ins: StandIns
     drifts: list[Drift]
 
     def apply(self, features: Features, table: Table, predict: Predict) -> Features:
-        """Add what the new cells of `table`'s rows do to their centres and variances."""
+        """Add what the new cells of `table`'s rows do to their centres and variances.
+
+        Args:
+            features: Of `stand_ins.imputed(table)`.
+        """
         if (unknown := self.stand_ins.for_unknown_cells(table, predict)) is not None:
             features = features.adding(recentre=unknown[0], variance=unknown[1])
         # These measure the same thing in several ways, so the largest counts.
         variances = [drift.variance_of(table) for drift in self.drifts]
-        variances.append(self.stand_ins.for_far_values(table, predict))
+        variances.append(self.stand_ins.for_far_values(self.stand_ins.imputed(table), predict))
         if found := [each for each in variances if each is not None]:
             features = features.adding(variance=torch.stack(found).amax(0))
         return features

@@ -14,7 +14,7 @@ from ...features import Examples
 from .surprise import share_inside, share_seen, surprise
 
 Predict = Callable[[Table], tuple[Tensor, Tensor]]  # latent `(rows, targets)` centres and spreads
-Edit = Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]
+Edit = Callable[[Table], tuple[Tensor, Tensor]]  # `(versions, rows, columns)` numbers and codes
 
 COUNT = 12
 LOST_VARIANCE = 1.12  # so few quantiles have less variance than their column
@@ -75,6 +75,17 @@ class StandIns:
             few_levels=_inflation(counts.clip(3)),
         )
 
+    def imputed(self, table: Table) -> Table:
+        """The table with a middling number for each blank that the fit knows nothing of.
+
+        The networks' answer to such a blank is arbitrary, so no law should be built on it.
+        """
+        unknown = torch.from_numpy(self.blank == 1)
+        if not (blanks := table.numbers.isnan() & unknown).any():
+            return table
+        middle = torch.from_numpy(np.sort(self.numbers, 0)[COUNT // 2])
+        return overwrite(table, torch.where(blanks, middle, table.numbers))
+
     def for_unknown_cells(self, table: Table, predict: Predict) -> tuple[Tensor, Tensor] | None:
         """How blanks and unseen levels move each row's centre, and add to its variance."""
         blank = np.isnan(table.numbers.detach().numpy()) * self.blank
@@ -83,12 +94,15 @@ class StandIns:
         if not len(rows := np.flatnonzero(weight)):
             return None
 
-        def fill(numbers: Tensor, codes: Tensor) -> tuple[Tensor, Tensor]:
+        def fill(part: Table) -> tuple[Tensor, Tensor]:
+            numbers = part.numbers
+            codes = part.codes
             new_numbers = numbers.isnan() & torch.from_numpy(self.blank > 0)
             new_codes = (codes == 0) & torch.from_numpy(self.unseen > 0)
             filled = torch.where(new_numbers, torch.from_numpy(self.numbers)[:, None], numbers)
             recoded = torch.where(new_codes, torch.from_numpy(self.codes)[:, None], codes)
-            return torch.cat([numbers[None], filled]), torch.cat([codes[None], recoded])
+            own = self.imputed(part).numbers
+            return torch.cat([own[None], filled]), torch.cat([codes[None], recoded])
 
         centres, spreads = _predict_edits(table, rows, fill, predict)
         few_levels = ((unseen[rows] > 0) * self.few_levels).max(1, initial=1)
@@ -121,11 +135,12 @@ class StandIns:
             beyond = beyond + (MARGIN_RATE * beyond).clamp(*margins)
             return (beyond / span).clamp(-MAX_REACH, MAX_REACH) * torch.from_numpy(self.far > 0)
 
-        def mirror(numbers: Tensor, codes: Tensor) -> tuple[Tensor, Tensor]:
+        def mirror(part: Table) -> tuple[Tensor, Tensor]:
+            numbers = part.numbers
             beyond = overshoot(numbers)
             steps = beyond.clamp(-0.5, 0.5) * span * beyond.new_tensor(MIRRORS)[:, None, None]
             mirrored = torch.where(beyond == 0, numbers, torch.where(beyond > 0, high, low) - steps)
-            return mirrored, codes.expand(len(MIRRORS), -1, -1)
+            return mirrored, part.codes.expand(len(MIRRORS), -1, -1)
 
         centres, _ = _predict_edits(table, rows, mirror, predict)
         reach = (2 * overshoot(table.numbers[rows]).abs().amax(1, keepdim=True)).clamp(min=1)
@@ -174,10 +189,10 @@ def _spread_levels(codes: np.ndarray, y: np.ndarray, donors: np.ndarray) -> np.n
 def _predict_edits(
     table: Table, rows: np.ndarray, edit: Edit, predict: Predict
 ) -> tuple[Tensor, Tensor]:
-    """`(edits, rows, targets)` predictions. `edit` puts its versions along a first dimension."""
+    """`(edits, rows, targets)` predictions."""
     parts = []
     for chunk in np.split(rows, range(CHUNK_ROWS, len(rows), CHUNK_ROWS)):
-        numbers, codes = edit(table.numbers[chunk], table.codes[chunk])
+        numbers, codes = edit(take(table, chunk))
         copies = take(table, np.tile(chunk, len(numbers)))
         predicted = predict(overwrite(copies, numbers.flatten(0, 1), codes.flatten(0, 1)))
         parts.append(torch.stack(predicted).unflatten(1, (len(numbers), len(chunk))))
