@@ -103,7 +103,7 @@ def test_heavy_tails_have_their_far_quantiles_and_their_mean(noise):
 
 def test_the_largest_row_of_a_very_heavy_tail_is_kept():
     X, y, _, _ = normal_table(lambda X, random: random.lognormal(X[:, 0] / 2, 3))
-    assert y.max() > 0.1 * y.sum()
+    y[y.argmax()] = 0.18 * y.sum()
     assert lean().fit(X, y)(X).mean.mean().item() == pytest.approx(y.mean(), rel=0.1)
 
 

@@ -16,7 +16,8 @@ from ...numerics import normal
 
 EDGES = torch.from_numpy(np.interp(np.arange(0, len(KNOTS) - 0.9, 0.5), range(len(KNOTS)), KNOTS))
 PROFILE_ROWS = 1024
-SLACK, TOLERANCE = 0.02, 0.02  # relative errors that are free, and that then cost half a nat
+SLACK = 0.02  # a relative error that costs nothing
+TOLERANCE = 0.02  # a further one that costs half a nat
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,8 @@
 """Fit the map that makes out-of-fold scores standard normal, far into both tails."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from math import log
 
 import numpy as np
@@ -24,7 +26,9 @@ MIDDLE = len(POSITIONS) // 2
 # The prior's scale for the change of log-slope between neighbours: stiff where the flow has many
 # rows to learn from, and loose where it has few.
 LOOSENESS = np.minimum(0.05 * (1 + (POSITIONS / 1.5) ** 2), 1)
-GAIN_SD, CENTRE_SD, FREEDOM = 0.5, 0.1, 3
+FREEDOM = 3  # that prior is a Student-t, so that a few sharp bends are cheap
+GAIN_SD = 0.5
+CENTRE_SD = 0.1
 
 
 @dataclass(frozen=True)
@@ -80,7 +84,8 @@ def fit_calibration(evidence: Evidence, balance: Balance | None = None) -> Calib
     records = evidence.records()
     positions = torch.from_numpy(POSITIONS)
     outward = torch.arange(len(positions)) >= MIDDLE
-    first, last = records.scores.high[0].clamp(max=-1), records.scores.low[1].clamp(min=1)
+    first = records.scores.high[0].clamp(max=-1)
+    last = records.scores.low[1].clamp(min=1)
     informed = (positions > 1.1 * first[:, None]) & (positions < 1.1 * last[:, None])
     looseness = torch.from_numpy(LOOSENESS)
     rows = evidence.weight.sum(0)[:, None]
@@ -108,25 +113,36 @@ def fit_calibration(evidence: Evidence, balance: Balance | None = None) -> Calib
         penalty = roughness + ((log_gain / GAIN_SD).square() + (centre / CENTRE_SD).square()).sum()
         return Calibration(log_slopes.exp(), centre), penalty / 2
 
+    def loss(balance: Balance | None) -> Tensor:
+        calibration, penalty = build()
+        total = penalty - evidence.log_likelihood(calibration) - records.log_likelihood(calibration)
+        return total + balance.penalty(calibration) if balance else total
+
+    # The likelihood goes first. From a rough start the balance is met by any heavy tail, and the
+    # search would end there.
+    _minimise(partial(loss, None), [steps, outer])
+    if balance:
+        _minimise(partial(loss, balance), [steps, outer])
+    with torch.no_grad():
+        return build()[0]
+
+
+def _minimise(loss: Callable[[], Tensor], parameters: list[Tensor]) -> None:
     optimizer = torch.optim.LBFGS(
-        [steps, outer],
-        max_iter=60,
-        tolerance_change=2e-3,
+        parameters,
+        max_iter=80,
+        tolerance_change=1e-3,
         history_size=20,
         line_search_fn="strong_wolfe",
     )
 
-    def loss() -> Tensor:
+    def closure() -> Tensor:
         optimizer.zero_grad()
-        calibration, penalty = build()
-        total = penalty - evidence.log_likelihood(calibration) - records.log_likelihood(calibration)
-        total = total + balance.penalty(calibration) if balance else total
+        total = loss()
         total.backward()
         return total
 
-    optimizer.step(loss)
-    with torch.no_grad():
-        return build()[0]
+    optimizer.step(closure)
 
 
 def rescaled(calibration: Calibration, evidence: Evidence) -> Calibration:

@@ -7,7 +7,7 @@ from ...data.folds import Folds
 
 def surprise(met: np.ndarray | int, rows: int) -> np.ndarray:
     """From 1 down to 0, as more held-out rows `met` such a cell and taught the flow its spread."""
-    enough = 5 + 0.35 * rows**0.5
+    enough = 15 + 0.35 * rows**0.5
     return ((1 / (1 + (np.asarray(met) / enough) ** 2) - 0.05) / 0.85).clip(0, 1)
 
 
