@@ -3,13 +3,16 @@
 Rasmussen and Williams (2006), Gaussian Processes for Machine Learning, chapters 4 and 5.
 """
 
+from collections.abc import Iterator
 from dataclasses import dataclass
-from math import log
+from math import inf, log
 from typing import NamedTuple, Self
 
 import numpy as np
 import torch
 from torch import Tensor
+
+from ..nn.soap import Soap
 
 MIN_NOISE = 1e-7  # a variance that keeps every Cholesky factor finite
 CHUNK_ENTRIES = 2**16  # of a matrix, that fit in the cache
@@ -64,32 +67,60 @@ class Covariance:
     def __call__(self, left: Points, right: Points) -> Tensor:
         """The matrix between two sets of points, of one covariance."""
         matrix = (left.linear @ right.linear.T).add_(1)
-        for rows in _chunks(left, right):
-            matrix[rows].add_(self._nonlinear(left.take(rows), right))
+        a, b, _ = self.variances.tolist()
+        for rows, matern, exponential in _nonlinear_parts(left, right):
+            matrix[rows].add_(matern, alpha=a).add_(exponential, alpha=b)
         return matrix
 
     def times(self, left: Points, right: Points, coefficients: Tensor) -> Tensor:
         """That matrix times `(right, targets)` coefficients, without ever holding all of it."""
         result = left.linear @ (right.linear.T @ coefficients) + coefficients.sum(0)
-        for rows in _chunks(left, right):
-            result[rows].addmm_(self._nonlinear(left.take(rows), right), coefficients)
+        a, b, _ = self.variances.tolist()
+        for rows, matern, exponential in _nonlinear_parts(left, right):
+            result[rows].addmm_(matern, coefficients, alpha=a)
+            result[rows].addmm_(exponential, coefficients, alpha=b)
         return result
 
-    def _nonlinear(self, left: Points, right: Points) -> Tensor:
-        a, b, _ = self.variances.tolist()
-        r = _distances(left.smooth, right.smooth)
-        matern = torch.addcmul(r, r, r, value=1 / 3).add_(1).mul_(_decay(r))
-        return _decay(_distances(left.rough, right.rough)).mul_(b).add_(matern, alpha=a)
 
+def _nonlinear_parts(left: Points, right: Points) -> Iterator[tuple[slice, Tensor, Tensor]]:
+    """The Matérn and the exponential matrix, for a few of the left rows at a time.
 
-def _chunks(left: Points, right: Points) -> list[slice]:
+    This is most of a prediction's time, so distances are in units of `log 2`, which suit the fast
+    `exp2`, and each pass over a matrix does as much as it can.
+    """
+    smooth = _factors(left.smooth / log(2), right.smooth / log(2), BLUR / log(2))
+    rough = _factors(left.rough / log(2), right.rough / log(2), BLUR / log(2))
+    zero = left.linear.new_zeros(())
+
+    def exponents(factors: tuple[Tensor, Tensor], rows: slice) -> tuple[Tensor, Tensor]:
+        squares = (factors[0][rows] @ factors[1]).clamp_(BLUR**2, 200**2)
+        roots = squares.rsqrt()
+        return torch.addcmul(zero, roots, squares, value=-1, out=roots), squares
+
     step = CHUNK_ENTRIES // len(right.linear) + 1
-    return [slice(start, start + step) for start in range(0, len(left.linear), step)]
+    for start in range(0, len(left.linear), step):
+        rows = slice(start, start + step)
+        exponent, squares = exponents(smooth, rows)
+        # The polynomial's two terms in r, over -log 2.
+        polynomial = torch.add(exponent, squares, alpha=-log(2) / 3, out=squares)
+        decay = exponent.exp2_()
+        yield (
+            rows,
+            decay.addcmul_(decay, polynomial, value=-log(2)),
+            exponents(rough, rows)[0].exp2_(),
+        )
+
+
+def _factors(left: Tensor, right: Tensor, blur: float) -> tuple[Tensor, Tensor]:
+    """Two matrices whose product holds the squared distances, each plus `blur²`."""
+    left_norms, right_norms = (each.square().sum(-1, keepdim=True) for each in (left, right))
+    first = torch.cat([left, left_norms, torch.ones_like(left_norms)], -1)
+    second = torch.cat([-2 * right, torch.ones_like(right_norms), right_norms + blur**2], -1)
+    return first, second.mT
 
 
 def _distances(left: Tensor, right: Tensor) -> Tensor:
-    squares = (left @ right.mT).mul_(-2).add_(left.square().sum(-1, keepdim=True))
-    squares.add_(right.square().sum(-1).unsqueeze(-2) + BLUR**2).clamp_(min=BLUR**2 / 2)
+    squares = torch.matmul(*_factors(left, right, BLUR)).clamp_(min=BLUR**2 / 2)
     return squares.rsqrt().mul_(squares)  # on the CPU, twice as fast as sqrt
 
 
@@ -121,7 +152,7 @@ def learn_covariances(
         directions: The number of projections.
     """
     prior = _Prior(len(sets), source, importance, directions)
-    optimizer = torch.optim.Adam(prior.parameters(), betas=(0.8, 0.95))
+    optimizer = Soap(prior.parameters(), betas=(0.8, 0.95), max_rotated=0, max_norm=inf)  # Adam
     sizes = torch.tensor(list(map(len, sets)))
     padded = torch.from_numpy(np.stack([np.resize(rows, int(sizes.max())) for rows in sets]))
     is_padding = torch.arange(padded.shape[1]) >= sizes[:, None]
