@@ -122,13 +122,13 @@ def realmlp_check(results, crps):
 def ablations(results):
     crps = results.table("crps", small=True)
     nll = results.table("nll", small=True)
-    for method in ABLATIONS:
-        ratios = (crps[method] / crps.treeflow).dropna()
+    for method in list(ABLATIONS)[1:]:
+        ratios = (crps[method] / crps.every_part).dropna()
         if len(ratios):
             yield {
                 "Variant": method.replace("_", " ").capitalize(),
                 "CRPS": number(geometric_mean(ratios) - 1, "+.1%"),
-                "NLL": number((nll[method] - nll.treeflow).mean(), "+.3f"),
+                "NLL": number((nll[method] - nll.every_part).mean(), "+.3f"),
                 "Worse CRPS on": f"{(ratios > 1).sum()} of {len(ratios)} tables",
             }
 

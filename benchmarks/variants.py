@@ -55,6 +55,7 @@ def softened(split):
 
 
 ABLATIONS = {
+    "every_part": treeflow(),  # run with the others, so that they share one version of the code
     "no_experts": featurized(anchors=False),
     "no_kernel": featurized(kernel=False),
     "no_boosted_trees": featurized(boosted=False),
