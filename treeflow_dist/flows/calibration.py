@@ -19,6 +19,7 @@ POSITIONS = (_PADDED[1:-2] + _PADDED[2:-1]) / 2  # where each slope acts most
 STARTS = np.append(KNOTS[0], KNOTS)  # of the pieces, the two straight ends included
 SUBDIVISIONS = 8
 NEWTON_STEPS = 2
+_FINE = np.interp(np.arange(0, len(KNOTS) - 0.99, 1 / SUBDIVISIONS), range(len(KNOTS)), KNOTS)
 
 
 @cache
@@ -73,21 +74,18 @@ class Calibration:
 
     def inverse(self, score: Tensor) -> Tensor:
         """Interpolate in a fine table, then refine by Newton's method."""
-        fine = np.interp(
-            np.arange(0, len(KNOTS) - 0.99, 1 / SUBDIVISIONS), range(len(KNOTS)), KNOTS
-        )
         if self._guesses is None:
             with torch.no_grad():
-                table = self(torch.from_numpy(fine)[:, None].expand(-1, len(self.centres)))[0]
+                table = self(torch.from_numpy(_FINE)[:, None].expand(-1, len(self.centres)))[0]
             self._guesses = table.T.contiguous()
         images = _beside(self._guesses, score)
         by_target = score.detach().reshape(-1, len(images)).T.contiguous()
         step = torch.searchsorted(images, by_target)
-        upper = step.clamp(1, len(fine) - 1)
+        upper = step.clamp(1, len(_FINE) - 1)
         low = images.gather(1, upper - 1)
         high = images.gather(1, upper)
         share = ((by_target - low) / (high - low).clamp(min=1e-30)).clamp(0, 1)
-        points = _beside(fine, score)
+        points = _beside(_FINE, score)
         z = torch.lerp(points.take(upper - 1), points.take(upper), share).T.reshape(score.shape)
         piece = ((step + SUBDIVISIONS - 1) // SUBDIVISIONS).T.reshape(score.shape)
         start, *cubic = self._select(piece, score)
