@@ -40,6 +40,7 @@ nav:
       - tutorials/5_sources.md
       - tutorials/6_two_targets.md
       - tutorials/7_zeros_counts_censoring.md
+      - tutorials/8_not_sure.md
       - tutorials/9_forecasting.md
       - tutorials/10_insurance.md
   - Manual:
@@ -48,6 +49,7 @@ nav:
       - tables.md
       - targets.md
       - risk.md
+      - unusual-rows.md
       - structure.md
       - pyro.md
       - scoring.md

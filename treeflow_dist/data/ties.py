@@ -13,6 +13,7 @@ MAX_GRID = 40  # with more effective values than this, a target is merely rounde
 SPIKE_SHARE = 0.02  # a rarer value cannot move an interval's coverage by more than this
 SPIKE_ROOM = 4.0  # the latent length that all rows would take, were they all spikes
 OUTER_ROOM = 4.0  # added beyond a tie that no row passes, so that it collects the tail
+FLAG_ROOM = 1e6  # the same for a target of two values, which is to take no third
 BRIDGE = 1e-3  # the least slope between two ties: no value is quite impossible
 
 
@@ -71,8 +72,10 @@ class Ties:
         latent = np.concatenate([[0.0], lengths.cumsum()])
         centres = (latent[::2] + latent[1::2]) / 2
         origin = np.interp(0.0, standard, centres - standard)  # the median stays near zero
-        latent[0] -= OUTER_ROOM * (self.values[0] == self.lowest)
-        latent[-1] += OUTER_ROOM * (self.values[-1] == self.highest)
+        is_flag = len(self.values) == 2 and not self.unique_rows
+        room = FLAG_ROOM if is_flag else OUTER_ROOM
+        latent[0] -= room * (self.values[0] == self.lowest)
+        latent[-1] += room * (self.values[-1] == self.highest)
         return replace(
             scaling,
             knots=self.values.repeat(2).tolist(),
