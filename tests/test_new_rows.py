@@ -93,7 +93,9 @@ def test_a_value_past_the_range(value):
 def test_a_row_does_not_depend_on_the_unusual_rows_beside_it():
     rows = np.r_[X_NEW[:2], X[:2], with_first(X_NEW[:3], [np.nan, np.inf, -9])]
     alone = torch.cat([fitted()(row[None]).quantiles([0.05, 0.95]) for row in rows], 1)
-    assert_close(fitted()(rows).quantiles([0.05, 0.95]), alone, atol=1e-3, rtol=1e-4)
+    for crowd in (X_NEW[:0], np.tile(X_NEW, (3, 1))):
+        together = fitted()(np.r_[rows, crowd])[: len(rows)].quantiles([0.05, 0.95])
+        assert_close(together, alone, atol=1e-3, rtol=1e-4)
 
 
 def test_a_widened_law_is_exact_and_differentiable():
@@ -147,6 +149,19 @@ def test_new_groups_are_wider_and_known_ones_are_not(groups, size):
     assert covered(model(X_new), y_new) > 0.8
     variance = model.featurize(table(np.arange(groups))[0]).variance
     assert variance is None or (variance > 0).double().mean() < 0.03
+
+
+def test_ordinary_rows_lose_nothing_where_values_often_recur():
+    """Half of the values are new, and the experts predict those as well as the others."""
+
+    def draw(X, random):
+        X[:, 0] = np.resize(random.normal(size=450), len(X))[random.permutation(len(X))]
+        return random.normal(3 * X[:, 0] + 0.3 * X[:, 1], 0.05)
+
+    X, y, X_new, y_new = normal_table(draw, 300, 600)
+    models = [TreeFlow(recipe=Recipe(widen=widen)).fit(X, y) for widen in (True, False)]
+    widened, plain = (model(X_new).crps(y_new).median() for model in models)
+    assert widened < 1.01 * plain
 
 
 @pytest.mark.parametrize(

@@ -74,7 +74,12 @@ class Pipeline:
 
         if not features.shape:
             return piece(features[None])[0]
-        return _join([piece(rows) for rows in self._pieces(features)])
+        pieces = self._pieces(features)
+        if features.variance is None or len(pieces) == 1 or len(features.shape) > 1:
+            return _join([piece(rows) for rows in pieces])
+        # Widening has a fixed cost for each piece, so the rows that need it go together.
+        order = (features.variance > 0).any(-1).byte().argsort(stable=True)
+        return _join([piece(rows) for rows in self._pieces(features[order])])[order.argsort()]
 
     def members(self, features: Features) -> RowDistribution:
         """Each member alone, along a first batch dimension."""

@@ -15,7 +15,7 @@ from ...data.schema import Table
 from ...features import Examples
 from ...numerics.hashing import positions, row_keys
 from ...numerics.robust import compress
-from .surprise import share_inside, share_seen
+from .surprise import is_seen, share_inside, share_seen
 
 MIN_ROWS = 40
 MAX_ROWS = 4000
@@ -84,12 +84,11 @@ def _over_time(examples: Examples, anchors: Anchors) -> Iterator[Drift]:
 def _across_groups(examples: Examples, anchors: Anchors) -> Iterator[Drift]:
     """For columns whose values recur, and whose targets jump from one value to the next."""
     numbers = examples.table.numbers.numpy()
-    derived = [field.kind == "calendar" for field in examples.table.schema.numeric]
+    derived = np.array([each.kind == "calendar" for each in examples.table.schema.numeric], bool)
     some = slice(SCREENED_ROWS)
     y = compress(examples.y[some])
-    jumps = np.array([_roughness(column, y) for column in numbers[some].T]) * np.logical_not(
-        derived
-    )
+    jumps = np.array([_roughness(column, y) for column in numbers[some].T])
+    jumps[derived] = 0
     for _ in range(MAX_CANDIDATES):
         if not jumps.any():
             return
@@ -105,8 +104,25 @@ def _across_groups(examples: Examples, anchors: Anchors) -> Iterator[Drift]:
             fold = np.random.default_rng(examples.seed).permutation(len(first))[label[rows]] % 3
             splits = [(fold != k, fold == k) for k in range(3)]
             variance = _extra_error(examples, anchors, rows, splits, label[rows])
-            keys = np.unique(row_keys(numbers[:, columns]))
-            yield Drift(columns.tolist(), weight * variance, keys=keys)
+            seen = is_seen(label, examples.folds)
+            variance = np.minimum(weight * variance, _observed_limit(examples, anchors, rows, seen))
+            yield Drift(columns.tolist(), variance, keys=np.unique(row_keys(numbers[:, columns])))
+
+
+def _observed_limit(
+    examples: Examples, anchors: Anchors, rows: np.ndarray, seen: np.ndarray
+) -> np.ndarray | float:
+    """The most that a new value can add, by the fitted rows whose value was new to their fold.
+
+    Where there are enough of those, they are better evidence than a forest that is far less
+    accurate than the experts.
+    """
+    new = ~seen[rows]
+    if new.sum() < MIN_ROWS // 2 or (own := anchors(rows)) is None:
+        return np.inf
+    squares = np.square(compress(own) - compress(examples.y[rows]))
+    margin = squares[new].std(0) / new.sum() ** 0.5
+    return (squares[new].mean(0) + margin - squares.mean(0)).clip(0)
 
 
 def _roughness(column: np.ndarray, y: np.ndarray) -> float:

@@ -11,13 +11,18 @@ def surprise(met: np.ndarray | int, rows: int) -> np.ndarray:
     return ((1 / (1 + (np.asarray(met) / enough) ** 2) - 0.05) / 0.85).clip(0, 1)
 
 
+def is_seen(codes: np.ndarray, folds: Folds) -> np.ndarray:
+    """For each row, whether its own fold learned from its code."""
+    seen = np.stack([np.bincount(codes, each) > 0 for each in folds.trains.T])
+    return seen[folds.tested, codes]
+
+
 def share_seen(codes: np.ndarray, folds: Folds) -> float:
     """The share of tested rows whose code their own fold learned from.
 
     No input marks the others, so a new code is priced in only as far as it is the rule.
     """
-    seen = np.stack([np.bincount(codes, each) > 0 for each in folds.trains.T])
-    return float(seen[folds.tested, codes][folds.tested < folds.splits].mean())
+    return float(is_seen(codes, folds)[folds.tested < folds.splits].mean())
 
 
 def share_inside(numbers: np.ndarray, folds: Folds) -> np.ndarray:
