@@ -350,7 +350,7 @@ def planted_intervals(noise, seed, rows=300, planted=0.3):
     return [posterior_interval(each.sum(1), grid) - planted for each in densities]
 
 
-def posteriors(read, tables=34):
+def posteriors(read, tables=50):
     for place, (name, noise) in enumerate(NOISES.items()):
         seeds = range(place * tables, (place + 1) * tables)
         low, high = np.moveaxis([planted_intervals(noise, seed) for seed in seeds], -1, 0)
