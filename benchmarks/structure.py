@@ -94,7 +94,7 @@ def grouped_table(size, seed, rows=2000):
 
 def mixed_model(x, y, group, train, test):
     """Means and standard deviations, with each effect's posterior variance included."""
-    fit = sm.MixedLM(y[train], x[train], group[train]).fit()
+    fit = sm.MixedLM(y[train], x[train], group[train]).fit(method="powell")
     means = {label: each.iloc[0] for label, each in fit.random_effects.items()}
     variances = {label: each.iloc[0, 0] for label, each in fit.random_effects_cov.items()}
     labels = pd.Series(group[test])

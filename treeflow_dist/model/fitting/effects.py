@@ -86,15 +86,11 @@ class Design:
 def estimate_effects(
     response: Response, design: Design, offset: np.ndarray, group: np.ndarray, pilot: Pilot
 ) -> Effects:
+    """Update in turn what the rows' columns explain, what the groups' do, and the weights."""
     x = design.matrix
     centred = x - np.average(x, 0, response.weight)
-    weights = np.zeros(x.shape[1])
-    fit = RandomEffects.fit(response, offset, group)
-    for _ in range(ROUNDS if x.size else 0):
-        solved = design.solve(*_rows(fit, centred, weights), response.max_step)
-        weights = weights + _limited(solved - weights, x, response)
-        fit = RandomEffects.fit(response, offset + x @ weights, group)
-    plain = weights
+    plain, fit = _ignoring_columns(response, design, offset, group)
+    weights = plain
     unexplained = design.unexplained(pilot, fit.rows.precision) if x.size else x
     within, between = pilot.by_level(group)
     from_rows = np.zeros(len(x))
@@ -129,6 +125,21 @@ def estimate_effects(
     return Effects(weights, errors, shift, monotone, unexplained, fit.rows)
 
 
+def _ignoring_columns(
+    response: Response, design: Design, offset: np.ndarray, group: np.ndarray
+) -> tuple[np.ndarray, RandomEffects]:
+    """The weights and the group effects of a mixed model that has only the design."""
+    x = design.matrix
+    centred = x - np.average(x, 0, response.weight)
+    weights = np.zeros(x.shape[1])
+    fit = RandomEffects.fit(response, offset, group)
+    for _ in range(ROUNDS if x.size else 0):
+        solved = design.solve(*_rows(fit, centred, weights), response.max_step)
+        weights = weights + _limited(solved - weights, x, response)
+        fit = RandomEffects.fit(response, offset + x @ weights, group)
+    return weights, fit
+
+
 def _rows(fit: RandomEffects, x: np.ndarray, weights: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """The whitened regression whose solution improves on `weights`."""
     outcome = fit.rows.residual + fit.means[fit.group] + x @ weights
@@ -136,6 +147,7 @@ def _rows(fit: RandomEffects, x: np.ndarray, weights: np.ndarray) -> tuple[np.nd
 
 
 def _limited(step: np.ndarray, x: np.ndarray, response: Response) -> np.ndarray:
+    """A step in the weights, shortened to where the linearisation holds."""
     return step * min(1, 2 * response.max_step / (np.quantile(np.abs(x @ step), 0.99) + 1e-100))
 
 

@@ -74,6 +74,5 @@ class RandomEffects:
         totals = np.bincount(self.group, precision) + 1e-300
         means = np.stack([np.bincount(self.group, precision * each) for each in values.T], 1)
         share = 1 - (1 + self.variance * totals) ** -0.5
-        return (values - (means * (share / totals)[:, None])[self.group]) * precision[
-            :, None
-        ] ** 0.5
+        shared = means * (share / totals)[:, None]
+        return (values - shared[self.group]) * np.sqrt(precision)[:, None]

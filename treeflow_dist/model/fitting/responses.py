@@ -40,7 +40,8 @@ class Response(ABC):
         end = support.to_link(torch.tensor(high), scaling).numpy()
         # A mass on a bound is where it is whatever the shift, so it says nothing.
         telling = np.isfinite(start) | np.isfinite(end)
-        start, end = np.where(telling, start, 0), np.where(telling, end, 0)
+        start = np.where(telling, start, 0)
+        end = np.where(telling, end, 0)
         return Intervals(data.weight * telling + 1e-12, start, end)
 
     @abstractmethod
@@ -74,7 +75,8 @@ class Intervals(Response):
     def start(self) -> np.ndarray:
         # The outer cells of a rating are far wider than their rows are spread.
         values = representative(self.low, self.high)
-        lowest, highest = self.high.min(), self.low.max()
+        lowest = self.high.min()
+        highest = self.low.max()
         return values.clip(lowest, highest) if lowest < highest else values
 
     def _moments(self, predicted: np.ndarray, sd: float) -> tuple[np.ndarray, np.ndarray]:
@@ -86,7 +88,8 @@ class Intervals(Response):
         start, end = (
             ((each - predicted)[rough] / sd).clip(-30, 30) for each in (self.low, self.high)
         )
-        start, end = np.minimum(start, 6) - 1e-4, np.maximum(end, -6) + 1e-4
+        start = np.minimum(start, 6) - 1e-4
+        end = np.maximum(end, -6) + 1e-4
         log_mass = normal.log_mass(torch.from_numpy(start), torch.from_numpy(end)).numpy()
         at_start, at_end = (np.exp(norm.logpdf(each) - log_mass) for each in (start, end))
         mean[rough] = at_start - at_end

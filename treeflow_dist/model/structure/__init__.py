@@ -1,4 +1,4 @@
-"""The terms that add up to a row's shift. Experts and flow are fitted net of them."""
+"""The terms that move a row's base law. Experts and flow are fitted net of them."""
 
 from dataclasses import dataclass, field
 from typing import Any
@@ -67,8 +67,6 @@ def hide_columns(table: Table, names: list[str]) -> Table:
     """
     if not names:
         return table
-    hidden = [
-        (getattr(each, "source", None) or each.name) in names for each in table.schema.numeric
-    ]
+    hidden = [(each.source or each.name) in names for each in table.schema.numeric]
     numbers = table.numbers
     return overwrite(table, numbers.masked_fill(torch.tensor(hidden) & ~numbers.isnan(), 0))
