@@ -172,6 +172,12 @@ def test_copies_do_not_narrow_the_intervals(copies):
     assert 0.87 < covered(lean().fit(X[rows], Y[rows])(X_NEW), Y_NEW) < 0.95
 
 
+def test_copies_do_not_narrow_a_neurotrees_intervals():
+    model = TreeFlow(NeuroTreeFeaturizer(trees=8), max_steps=150)
+    model.fit(X[:300].repeat(11, 0), Y[:300].repeat(11))
+    assert 0.87 < covered(model(X_NEW), Y_NEW) < 0.95
+
+
 def test_fitted_rows_score_as_new_rows_do():
     X, y, X_new, y_new = normal_table(lambda X, random: random.normal(np.sin(3 * X).sum(1)), 600)
     model = lean().fit(X, y)

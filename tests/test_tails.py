@@ -177,10 +177,12 @@ def test_twenty_targets_follow_their_common_mean():
     assert 0.9 < np.polyfit(0.9 * (X_new[:, 0] + X_new[:, 1]), mean, 1)[0] < 1.1
 
 
-def test_a_target_that_the_others_determine():
+@pytest.mark.parametrize(
+    "targets", [lambda a, b: [a, b, a + b], lambda a, b: [a, a**2]], ids=["sum", "square"]
+)
+def test_a_target_that_the_others_determine(targets):
     def draw(X, random):
-        parts = random.normal(X[:, :2])
-        return np.c_[parts, parts.sum(1)]
+        return np.stack(targets(*random.normal(X[:, :2]).T), 1)
 
     X, y, X_new, y_new = normal_table(draw, new_rows=600)
     assert 0.87 < covered(lean(max_steps=60).fit(X, y)(X_new), y_new) < 0.93
