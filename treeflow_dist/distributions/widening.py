@@ -36,7 +36,7 @@ def widen(
     anchor, width, variance = (each.expand(*shape, -1) for each in (anchor, width, variance))
     rows = align(law.rows, len(shape)).expand(-1, *shape).clone()
     chosen = (variance > 0).any(-1)  # ordinary rows pay nothing
-    if not chosen.any():
+    if not (chosen.any() or torch.jit.is_tracing()):  # a trace must serve other rows too
         return law, anchor, width
 
     narrow = replace(law, rows=rows[:, chosen])

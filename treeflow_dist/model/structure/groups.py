@@ -46,7 +46,7 @@ class GroupEffects:
     def for_groups(self, features: Features, found: np.ndarray, members: int) -> Features:
         known = (found != NEW)[..., None]
         held_out = known & (self.folds[found][..., None] == np.arange(members))
-        own = torch.from_numpy(held_out).to(features.columns.device)
+        own = torch.from_numpy(held_out).to(features.columns.device).expand(*features.shape, -1)
         if features.held_out is not None:
             own = torch.where(own.any(-1, keepdim=True), own, features.held_out)
         return self.apply(
