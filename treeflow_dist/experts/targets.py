@@ -123,10 +123,16 @@ def _clip_outliers(examples: Examples, mean: np.ndarray) -> np.ndarray:
     """Pull in the targets that are far both from the pilot's `mean` and from most other rows."""
     y = examples.y
     reach = 2.5 * weighted.quantiles(np.abs(y - mean), examples.weight, 0.9)
-    low, high = weighted.quantiles(y, examples.weight, [0.05, 0.95])
-    clipped = y.clip(np.minimum(mean - reach, low), np.maximum(mean + reach, high))
-    # A rare event among equal values is all that there is to learn.
-    return np.where(high > low, clipped, y)
+    low, high = np.transpose([_usual_range(column, examples.weight) for column in y.T])
+    return y.clip(np.minimum(mean - reach, low), np.maximum(mean + reach, high))
+
+
+def _usual_range(y: np.ndarray, weight: np.ndarray) -> tuple[float, float]:
+    """Holds the median, and most other rows: rare events among equal values are no outliers."""
+    median = weighted.quantiles(y[:, None], weight, 0.5).item()
+    others = weight * ((y != median) + 1e-12)
+    low, high = weighted.quantiles(y[:, None], others, [0.05, 0.95]).ravel()
+    return min(low, median), max(high, median)
 
 
 def _limits(examples: Examples) -> np.ndarray:
