@@ -93,6 +93,9 @@ def choose_warp(
     small, middle, large = np.quantile(np.abs(seen), [0.02, 0.5, 0.98])
     if (low == high).all() and large - middle < 1.5 * (middle - small):
         return None
+    # Among rare counts a warp would only shrink the rates of short exposures, and bias the means.
+    if isinstance(support, Counts) and large <= COUNT_KNEE * count_unit:
+        return None
     # A knee below all the rows keeps the law from crossing zero, which a mass there does anyway.
     knees = np.quantile(sizes, [0.9] if 0 in support.atoms else [0.9, 0.002]) / 2
     if isinstance(support, Counts):
