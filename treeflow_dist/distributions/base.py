@@ -206,7 +206,10 @@ class RowDistribution(TorchDistribution):
     def _undo_affine(self, y: Tensor) -> Tensor:
         if self._terms.scale is None:
             return y
-        plain = (y - self._as_event(self._terms.loc)) / self._as_event(self._terms.scale)
+        # Substituting first keeps a masked NaN out of the scale's gradient.
+        finite = y.isfinite()
+        centred = torch.where(finite, y, 0) - self._as_event(self._terms.loc)
+        plain = torch.where(finite, centred / self._as_event(self._terms.scale), y.detach())
         if not self._target.has_masses:
             return plain
         mass = self._nearest_mass(plain)

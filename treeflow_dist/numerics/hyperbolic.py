@@ -10,7 +10,9 @@ _ONE = torch.ones((), device="cpu")
 
 
 def cosh_from_sinh(sinh: Tensor) -> Tensor:
-    return torch.hypot(sinh, _ONE if sinh.is_cpu else sinh.new_ones(()))
+    # A trace cannot share one constant between its graph and a custom function's.
+    shared = sinh.is_cpu and not torch.jit.is_tracing()
+    return torch.hypot(sinh, _ONE if shared else sinh.new_ones(()))
 
 
 def asinh(x: Tensor, cosh: Tensor | None = None) -> Tensor:
