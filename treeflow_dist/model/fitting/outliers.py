@@ -9,7 +9,7 @@ from ...data.observations import Observations
 from ...distributions.supports import Support
 
 TAIL_ROWS = 20
-PLAUSIBLE = 5.0  # a real tail's last gap exceeds this many of its usual gaps once in 150 tables
+PLAUSIBLE = 9.0  # a real tail's last gap exceeds this many usual gaps once in 8,000 tables
 LEAST_GAP = 0.1
 
 
