@@ -64,7 +64,8 @@ def run_case(name, rows, columns, law):
         y[0] = 1e9
     X = X.rename(columns=str)
     split = Split(X[:rows], y[:rows], X[rows:], y[rows:], ["group"] if "group" in X else [], 0)
-    d = TreeFlow().fit(split.X, split.y, progress=False)(split.X_test)
+    model = TreeFlow().fit(split.X, split.y, categorical=split.categorical, progress=False)
+    d = model(split.X_test)
     forest = quantile_forest(split)(split.X_test, split.y_test)
     gap = ""
     if has_density:
