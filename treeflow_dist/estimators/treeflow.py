@@ -19,7 +19,7 @@ from ..featurizers.frozen_trees import CatBoostFeaturizer
 from ..flows.exact import ExactFlow
 from ..model.fitting.recipe import Loss
 from ..model.parts import Factory
-from ..model.treeflow import TreeFlow
+from ..model.treeflow import MODULES, TreeFlow
 from ..numerics.levels import checked_levels
 from ..numerics.seeding import seeded
 from .base import TableEstimator
@@ -91,7 +91,7 @@ class TreeFlowRegressor(RegressorMixin, TableEstimator):
         changes: dict[str, dict[str, Any]] = {}
         for key in list(params):
             role, _, name = key.partition("__")
-            if name and role in ("featurizer", "context_net", "flow"):
+            if name and role in MODULES:
                 changes.setdefault(role, {})[name] = params.pop(key)
         super().set_params(**params)
         for role, options in changes.items():

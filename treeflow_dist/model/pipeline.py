@@ -76,10 +76,10 @@ class Pipeline:
             return piece(features[None])[0]
         pieces = self._pieces(features)
         if features.variance is None or len(pieces) == 1 or len(features.shape) > 1:
-            return _join([piece(rows) for rows in pieces])
+            return join([piece(rows) for rows in pieces])
         # Widening has a fixed cost for each piece, so the rows that need it go together.
         order = (features.variance > 0).any(-1).byte().argsort(stable=True)
-        return _join([piece(rows) for rows in self._pieces(features[order])])[order.argsort()]
+        return join([piece(rows) for rows in self._pieces(features[order])])[order.argsort()]
 
     def members(self, features: Features) -> RowDistribution:
         """Each member alone, along a first batch dimension."""
@@ -91,7 +91,7 @@ class Pipeline:
         alone = replace(self, fitted=replace(fitted, target=target))
         shares = self.like.new_ones(fitted.sizes.members).diag()
         shares = shares.view(*shares.shape, *[1] * len(features.shape))
-        return _join([alone.distribution(rows[None], shares) for rows in self._pieces(features)])
+        return join([alone.distribution(rows[None], shares) for rows in self._pieces(features)])
 
     def distribution(self, features: Features, shares: Tensor | None) -> RowDistribution:
         """With no `shares`, the members stay apart as the first batch dimension."""
@@ -200,5 +200,5 @@ def point_predictions(anchors: Tensor, targets: int) -> Tensor:
     return anchors[..., :targets]
 
 
-def _join(parts: list[RowDistribution]) -> RowDistribution:
+def join(parts: list[RowDistribution]) -> RowDistribution:
     return type(parts[0]).concatenate(parts)

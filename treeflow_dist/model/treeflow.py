@@ -33,7 +33,7 @@ from .fitted import Fitted
 from .fitting import steps
 from .fitting.recipe import Loss, Options, Recipe
 from .parts import Factory, Parts
-from .pipeline import Pipeline
+from .pipeline import Pipeline, join
 from .structure.groups import GroupEffects
 
 MODULES = ("featurizer", "context_net", "flow")
@@ -337,8 +337,7 @@ class TreeFlow(nn.Module):
                 features = structure.groups.for_all(features, unknown)
             return predict(pipeline, features)
 
-        parts = list(map(distribution, chunks))
-        d = type(parts[0]).concatenate(parts)
+        d: Any = join(list(map(distribution, chunks)))
         return d if offset is None else d.shift(arguments.per_row(offset, d))
 
     def save(self, path: str | os.PathLike[str]) -> None:
