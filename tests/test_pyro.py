@@ -337,6 +337,28 @@ def test_joint_training_keeps_the_score_and_the_model_still_saves(style, tmp_pat
         assert nll(twin, *held_out) == pytest.approx(nll(model, *held_out), abs=1e-6)
 
 
+def test_a_prediction_hides_no_site_of_another_thread():
+    model = copy.deepcopy(sloped_model())
+    calls = []
+
+    def meanwhile(*_):
+        calls.append(f"other {len(calls)}")
+        pyro.sample(calls[-1], dist.Normal(0.0, 1.0))
+
+    model.context_net.register_forward_hook(meanwhile)
+    nodes = pyro.poutine.trace(lambda: model(X + 100)).get_trace().nodes
+    assert len(calls) > 1  # strange rows are looked at more than once
+    assert set(calls) <= set(nodes)
+
+
+def test_strange_rows_leave_no_second_site_for_a_prior():
+    model = copy.deepcopy(sloped_model())
+    layer = model.context_net.last
+    to_pyro_module_(layer)
+    layer.weight = PyroSample(dist.Normal(layer.weight.detach(), 0.1).to_event(3))
+    assert pyro.poutine.trace(lambda: model(X + 100)).get_trace().stochastic_nodes == ["weight"]
+
+
 def test_priors_on_the_last_layer(tmp_path):
     model = copy.deepcopy(sloped_model())
     features, layer = model.featurize(X), model.context_net.last

@@ -1,6 +1,7 @@
 """The path from rows to a distribution: schema, featurizer, context net, flow."""
 
 from collections.abc import Iterator
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -40,6 +41,10 @@ class Pipeline:
     flow: Flow
     fitted: Fitted
     like: Tensor
+
+    def has_priors(self) -> bool:
+        parts = (self.featurizer, self.context_net, self.flow)
+        return any(getattr(each, "_pyro_samples", ()) for part in parts for each in part.modules())
 
     def feature_chunks(self, frame: Frame, cross_fitted: bool | None) -> Iterator[Features]:
         fitted = self.fitted
@@ -168,8 +173,10 @@ class Pipeline:
         """Latent moments of new rows at typical covariates, on the CPU."""
         structure = self.fitted.structure
         shares = constant(self.fitted.shares, self.like)[:, None]
-        # A prior on the weights must not leave a sample site here.
-        with torch.set_grad_enabled(table.numbers.requires_grad), pyro.poutine.block():
+        # A prior on the weights must not leave a sample site here. All threads share Pyro's
+        # handlers, so a model without priors leaves them alone.
+        unrecorded = pyro.poutine.block() if self.has_priors() else nullcontext()
+        with torch.set_grad_enabled(table.numbers.requires_grad), unrecorded:
             features = self.featurizer(table, None).cast(self.like)
             typical = self.like.new_zeros(len(structure.covariates))
             features = features.with_columns(typical)

@@ -342,7 +342,7 @@ class TreeFlow(nn.Module):
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the fitted model to one file, atomically and without pickle."""
-        if any(getattr(module, "_pyro_samples", None) for module in self.modules()):
+        if self._pipeline.has_priors():
             raise ValueError(
                 "A PyroSample prior has no weights to save. Assign a parameter in its place, such "
                 "as the posterior's median."
