@@ -158,22 +158,62 @@ def test_counts_with_exposure_are_near_the_truth(rate, rows):
     assert model(X, exposure=exposure).log_prob(y).mean() > best - min(0.03, -0.03 * best)
 
 
-@pytest.mark.parametrize(
-    ("kind", "least"),
-    # Counts tighter than a Poisson are rounded, which moves a small mean.
-    [("positive", 0.01), ("zeros", 0.01), ("counts", 0.01), ("tight", 10)],
-)
-def test_the_mean_follows_a_shift_from_rare_events_to_large_counts(kind, least):
+@pytest.mark.parametrize("kind", ["positive", "zeros", "counts", "tight"])
+def test_the_mean_follows_a_shift_from_rare_events_to_large_counts(kind):
     model, rows = fitted(kind)
     d = model(rows)
-    wanted = torch.tensor(np.geomspace(least, 10_000, 13))[:, None]
+    wanted = torch.tensor(np.geomspace(0.01, 10_000, 13))[:, None]
     moved = d.shift((wanted / d.mean).log())
     assert_close(moved.mean, wanted.expand(-1, 4), rtol=0.01, atol=0)
-    if kind == "counts":  # and that is the mean of the masses
+    if kind in ("counts", "tight"):  # and that is the mean of the masses
         values = torch.arange(500.0).double()[:, None, None]
         masses = moved[:7].log_prob(values).exp()
         assert_close(masses.sum(0), torch.ones(7, 4).double(), rtol=1e-4, atol=0)
         assert_close((masses * values).sum(0), moved[:7].mean, rtol=0.005, atol=0)
+
+
+TIGHT = {
+    "yes or no": lambda x, r: r.binomial(1, 0.25 + x / 5),
+    "without noise": lambda x, r: np.round(4 + 2 * x),
+    "even numbers": lambda x, r: 4 + 2 * r.binomial(2, 0.5 + x / 4),
+    "large": lambda x, r: r.normal(2000 + 100 * x, 5).round(),
+}
+
+
+@pytest.mark.parametrize("kind", TIGHT)
+def test_tight_counts_follow_a_shift_and_every_quantile_rises(kind):
+    random = np.random.default_rng(0)
+    X = random.uniform(-1, 1, (800, 1))
+    d = quick(support=COUNTS, max_steps=40).fit(X, TIGHT[kind](X[:, 0], random), cv=3)(X[:10])
+    assert type(d._target.support).__name__ == "Counts"
+    counts = torch.arange(3000.0)[:, None]
+    assert_close(d.shift(0.0).cdf(counts), d.cdf(counts))
+    wanted = torch.tensor(np.geomspace(0.001, 100_000, 70))[:, None]
+    moved = d.shift((wanted / d.mean).log())
+    assert_close(moved.mean, wanted.expand(-1, 10), rtol=0.01, atol=0)
+    assert (moved.cdf(counts[:30, None]).diff(dim=1) < 1e-6).all()
+
+
+def test_tight_counts_with_exposure_are_near_the_truth():
+    random = np.random.default_rng(0)
+    X = random.uniform(-1, 1, (2000, 1))
+    trials = random.integers(1, 30, 2000)
+    truth = stats.binom(trials, 0.75 + X[:, 0] / 10)
+    y = truth.rvs(random_state=random)
+    model = quick(support=COUNTS, max_steps=40).fit(X[:800], y[:800], exposure=trials[:800], cv=3)
+    d = model(X[800:], exposure=trials[800:])
+    assert d.log_prob(y[800:]).mean() > truth.logpmf(y)[800:].mean() - 0.08
+    assert_close(model(X[800:], exposure=2 * trials[800:]).mean, 2 * d.mean, rtol=0.01, atol=0)
+
+
+@pytest.mark.parametrize("support", [constraints.integer_interval(0, 1), constraints.nonnegative])
+def test_a_run_of_zeros_does_not_make_the_next_one_certain(support):
+    random = np.random.default_rng(0)
+    X = random.uniform(-1, 1, (600, 1))
+    y = (random.random(600) < 0.4) * (X[:, 0] > -0.6) * 1.0
+    y *= 1 if support.is_discrete else random.gamma(3, size=600)
+    chances = TreeFlow(support=support).fit(X, y)(np.linspace(-1, -0.8, 20)[:, None]).sf(0.0)
+    assert ((chances > 1e-4) & (chances < 0.05)).all()
 
 
 def test_exposure_with_validation_and_the_estimator():

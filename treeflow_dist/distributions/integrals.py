@@ -70,6 +70,17 @@ class Integrals:
         offset = excess.sum(0)
         return median + offset, 2 * (excess * distance).sum(0) - offset.square()
 
+    def as_points(self) -> tuple[Tensor, Tensor]:
+        """`(points, masses)`: a law on a few points with the same mean, for a continuous law."""
+        _, *rule = self._rule()
+        nodes, weights = (each.unflatten(0, (3, -1)).transpose(0, 1).flatten(0, 1) for each in rule)
+        # Laid end to end, the weights are intervals that each hold their node.
+        start = nodes[:1] - weights[:1] * (0.5 - 0.15**0.5) * 18 / 5
+        points = torch.cat([start, start + weights.cumsum(0)])
+        beyond = self.law.tail(nodes, True)
+        zero = torch.zeros_like(beyond[:1])
+        return points, -beyond.diff(dim=0, prepend=zero + 1, append=zero)
+
     def mean_excess(self, threshold: Tensor) -> Tensor:
         """`E[max(Y - threshold, 0)]`, for a threshold that is one of the law's quantiles."""
         pivot, nodes, weights = self._rule(threshold)

@@ -45,6 +45,21 @@ class LogShift:
 
 
 @dataclass(frozen=True)
+class Affine:
+    """`y - low = loc + scale * (base - low)`."""
+
+    loc: Tensor
+    scale: Tensor
+    low: float
+
+    def to_base(self, y: Tensor, strict: Tensor | bool = False) -> tuple[Tensor, Tensor]:
+        return (y - self.low - self.loc) / self.scale + self.low, -self.scale.log()
+
+    def from_base(self, base: Tensor) -> Tensor:
+        return (base - self.low) * self.scale + self.loc + self.low
+
+
+@dataclass(frozen=True)
 class LogitShift:
     """The log-odds of y's place between `low` and `high` are those of the base, plus `delta`."""
 

@@ -18,7 +18,8 @@ from ..data.scaling import Scaling
 from ..numerics.normal import FAR
 from ..numerics.tensors import align, constant, grid
 from . import poisson
-from .links import Bijection, IdentityShift, LogitShift, LogShift
+from .cells import shifted_cells
+from .links import Affine, Bijection, IdentityShift, LogitShift, LogShift
 from .scalar import Latent, Mapped, ScalarLaw, ScoredLaw
 from .wrappers import Censored, Rounded, Truncated, WithAtoms
 
@@ -42,6 +43,7 @@ class Support(ABC):
     # Masses are differences of nearby probabilities, which float32 cannot resolve.
     needs_double: ClassVar[bool] = True
     cost: ClassVar[int] = 1  # the memory that one value takes, relative to a plain flow
+    solves_shift: ClassVar[bool] = False  # whether `precompute` must be repeated after a shift
 
     @abstractmethod
     def wrap(
@@ -49,8 +51,8 @@ class Support(ABC):
     ) -> ScalarLaw:
         """The law of y, shifted by `delta`. `fixed` is what `precompute` gave."""
 
-    def precompute(self, latent: Latent, scaling: Scaling) -> Tensor | None:
-        """`(any, *batch)` values that no shift changes, so that inference need not repeat them."""
+    def precompute(self, latent: Latent, scaling: Scaling, delta: Tensor | None) -> Tensor | None:
+        """`(any, *batch)` values that all of a distribution's methods need."""
         return None
 
     def locate(self, anchor: Tensor, scaling: Scaling) -> Tensor:
@@ -171,7 +173,7 @@ class Tied(Support):
 class Bounded(Support):
     """A bound that fitted targets lay on carries a point mass. Any other truncates."""
 
-    def precompute(self, latent: Latent, scaling: Scaling) -> Tensor:
+    def precompute(self, latent: Latent, scaling: Scaling, delta: Tensor | None) -> Tensor:
         bounds = constant([self.low, self.high], latent.loc)
         return torch.stack(Mapped(latent, scaling).ends(*bounds))
 
@@ -238,15 +240,35 @@ class Ratings(Support):
 
 @dataclass(frozen=True)
 class Counts(Support):
-    """Cells of a hidden continuous target, which suit counts that no Poisson mixture fits."""
+    """Cells of a hidden continuous target, which suit counts that no Poisson mixture fits.
+
+    Attributes:
+        usual_shift: That of a typical fitted row. There the hidden target is simply stretched, and
+            the mean at any other shift follows from the mean there.
+    """
+
+    usual_shift: float = 0.0
 
     link = "log"
     discrete = True
+    solves_shift = True
+
+    def precompute(self, latent: Latent, scaling: Scaling, delta: Tensor | None) -> Tensor | None:
+        if delta is None:
+            return None
+        return shifted_cells(self._hidden(latent, scaling), self.low, delta - self.usual_shift)
 
     def wrap(
         self, latent: Latent, scaling: Scaling, fixed: Tensor | None, delta: Tensor | None
     ) -> ScalarLaw:
-        return Rounded(self._shifted(latent, scaling, delta), self.low, self.high)
+        hidden = self._hidden(latent, scaling)
+        if fixed is not None:
+            hidden = Mapped(hidden, Affine(fixed[0], fixed[1], self.low))
+        return Rounded(hidden, self.low, self.high)
+
+    def _hidden(self, latent: Latent, scaling: Scaling) -> ScoredLaw:
+        usual = constant(self.usual_shift, latent.loc) if self.usual_shift else None
+        return self._shifted(latent, scaling, usual)
 
     def shift(self, delta: Tensor) -> Bijection:
         return LogShift(delta, self.low)
@@ -273,13 +295,14 @@ class PoissonCounts(Counts):
     log_gain: float = 0.0
 
     needs_double = False
+    solves_shift = False
     cost = 2 * len(poisson.NODE_SCORES)
 
     def locate(self, anchor: Tensor, scaling: Scaling) -> Tensor:
         rate = scaling.from_base(anchor) - self.low
         return (self.floor * (softplus(rate / self.floor) + 0.1)).log()
 
-    def precompute(self, latent: Latent, scaling: Scaling) -> Tensor:
+    def precompute(self, latent: Latent, scaling: Scaling, delta: Tensor | None) -> Tensor:
         nodes = latent.quantile(grid(constant(poisson.NODE_SCORES, latent.loc), latent.dims))
         relative = (nodes - log(self.ceiling)).clamp(min=-200)
         log_rates = softplus(relative).log() + (log(self.ceiling) + self.log_gain)

@@ -39,9 +39,25 @@ class TreeFlowDistribution(RowDistribution):
 
     @classmethod
     def build(cls, law: Law, target: Target, terms: Terms) -> Self:
-        latent = cls(law, target, terms)._latent()
-        fixed = target.support.precompute(latent, target.scalings[0])
-        return cls(law, target, replace(terms, fixed=fixed))
+        return cls(law, target, terms)._precomputed()
+
+    def shift(self, delta: Any) -> Self:
+        moved = super().shift(delta)
+        return moved._precomputed() if self._target.support.solves_shift else moved
+
+    def _precomputed(self) -> Self:
+        support = self._target.support
+
+        def query(d: TreeFlowDistribution) -> Any:
+            return support.precompute(d._latent(), d._target.scalings[0], d._delta)
+
+        is_costly = support.solves_shift and self._delta is not None
+        fixed = (
+            self._chunked(query, cost=COARSE.cost, dtype=torch.float64)
+            if is_costly
+            else query(self)
+        )
+        return self._copy(self._law, replace(self._terms, fixed=fixed), self.batch_shape)
 
     @constraints.dependent_property
     def support(self) -> constraints.Constraint:
@@ -210,6 +226,10 @@ class TreeFlowDistribution(RowDistribution):
     def _scale(self) -> Tensor | float:
         return 1.0 if self._terms.scale is None else self._as_event(self._terms.scale)
 
+    @property
+    def _delta(self) -> Tensor | None:
+        return None if self._terms.delta is None else self._terms.delta[0]
+
     def _latent(self, precise: bool = False) -> Latent:
         target = self._target
         terms = self._terms
@@ -221,9 +241,8 @@ class TreeFlowDistribution(RowDistribution):
     def _scalar(self, precise: bool = False) -> ScalarLaw:
         """The law before any `affine`."""
         target = self._target
-        delta = None if self._terms.delta is None else self._terms.delta[0]
         law = target.support.wrap(
-            self._latent(precise), target.scalings[0], self._terms.fixed, delta
+            self._latent(precise), target.scalings[0], self._terms.fixed, self._delta
         )
         return law if self._terms.tilt is None else Tilted(**vars(law), tilt=self._terms.tilt[0])
 

@@ -28,9 +28,15 @@ def align(rows: Tensor, dims: int) -> Tensor:
     return rows[(slice(None), *[None] * (dims + 1 - rows.dim()))]
 
 
+def can_read(values: Tensor) -> bool:
+    """Whether Python may look at the numbers: no device would wait, and nothing is recording."""
+    recording = torch.jit.is_tracing() or torch._C._are_functorch_transforms_active()
+    return values.is_cpu and not recording
+
+
 def sort_first(values: Tensor) -> Tensor:
     """Sort along the first dimension."""
-    if values.requires_grad or not values.is_cpu or torch.jit.is_tracing():
+    if values.requires_grad or not can_read(values):
         return values.sort(0).values
     ordered = np.array(values.movedim(0, -1).numpy(), order="C")
     ordered.sort()  # NumPy's sort is vectorised, and torch's is not

@@ -62,21 +62,22 @@ def fit(
         rows = _rows(pipeline, features, data, folds, views, validation, options)
         return train_flow(pipeline, rows, options), rows
 
-    def plain() -> Trained:
-        return calibrated(*attempt(with_residuals(fitted.target, sample)), options)
+    def plain(target: Target) -> Trained:
+        return calibrated(*attempt(with_residuals(target, sample)), options)
 
     if isinstance(support, Counts):
         trained = adjusted_poisson(attempt(as_poisson(fitted.target, sample))[0])
-        # Only a Poisson's mean follows a shift exactly, so cells must be clearly better.
+        # A Poisson shifts far more cheaply, so cells must be clearly better.
         margin = 4 + 0.003 * len(trained.held_out.low) * ranks.count()
         margin = ranks.on_all_shards(margin, max)
         if misfit(trained.evidence()) > margin:
-            cells = plain()
+            usual = replace(support, usual_shift=float(np.median(sample.shift)))
+            cells = plain(replace(fitted.target, support=usual))
             trained = (
                 cells if cells.log_likelihood() > trained.log_likelihood() + margin else trained
             )
     else:
-        trained = plain()
+        trained = plain(fitted.target)
     # Scores were exact during training, whatever y's own dtype.
     return trained.with_target(single=data.single).pipeline, trained.history
 
