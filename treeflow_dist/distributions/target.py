@@ -70,17 +70,22 @@ class Target:
                 columns.append(scaling.represent(self.support.shift(delta).to_base(values)[0]))
         return torch.stack(columns, 1).numpy()
 
+    def on_mass(self, y: Tensor) -> Tensor:
+        """Which of `(rows, targets)` values carry a point mass."""
+        masses = (constant(each.ties or self.support.atoms, y) for each in self.scalings)
+        return torch.stack(list(map(torch.isin, y.T, masses)), 1) | self.support.discrete
+
     def usual_loss(self, y: Tensor, shift: Tensor | None) -> Tensor:
         """For `(rows, targets)` values, the part of `-log_prob` that comes from their units."""
         total = torch.zeros_like(y[:, 0])
+        on_mass = self.on_mass(y)
         for column, scaling in enumerate([] if self.support.discrete else self.scalings):
             values = y[:, column].nan_to_num(0, 0, 0)
-            on_mass = torch.isin(values, constant(scaling.ties or self.support.atoms, y))
             log_slope: Tensor | float = 0.0
             if shift is not None and not scaling.ties:
                 values, log_slope = self.support.shift(shift[:, column]).to_base(values)
             log_slope = log_slope + scaling.to_base(values)[1]
-            total += (np.log(self.spread[column][column]) - log_slope) * ~on_mass
+            total += (np.log(self.spread[column][column]) - log_slope) * ~on_mass[:, column]
         return total
 
     def to_record(self) -> dict[str, Any]:

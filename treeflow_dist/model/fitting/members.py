@@ -16,6 +16,7 @@ from ..pipeline import Pipeline
 from .recipe import Loss, Options
 
 MAX_DRIFT = 0.05  # the most that averaging the members may add to the loss
+EXCEPTIONS = 2.0  # made-up rows, spread over the table
 SURPRISING = 10.0  # nats beyond the usual, past which a row's loss grows only logarithmically
 
 
@@ -27,6 +28,7 @@ class Batch:
         high: None if no row is censored.
         weight: `(members, rows)`.
         usual: About each row's loss, were its residual ordinary.
+        on_mass: Whether a row's likelihood is the probability of one value.
     """
 
     features: Features
@@ -34,6 +36,7 @@ class Batch:
     high: Tensor | None
     weight: Tensor
     usual: Tensor
+    on_mass: Tensor
 
     @classmethod
     def of(
@@ -42,21 +45,25 @@ class Batch:
         start, end = (torch.from_numpy(each).to(weight.device) for each in (low, high))
         usual = target.usual_loss(start, features.shift) * (start == end).all(1)
         upper = None if torch.equal(start, end) else end.squeeze(1)
-        return cls(features, start.squeeze(1), upper, weight, usual.to(weight))
+        on_mass = (target.on_mass(start) & (start == end)).all(1)
+        return cls(features, start.squeeze(1), upper, weight, usual.to(weight), on_mass)
 
     def __getitem__(self, rows: Tensor) -> "Batch":
         high = None if self.high is None else self.high[rows]
-        return Batch(
-            self.features[rows], self.low[rows], high, self.weight[:, rows], self.usual[rows]
-        )
+        rest = self.weight[:, rows], self.usual[rows], self.on_mass[rows]
+        return Batch(self.features[rows], self.low[rows], high, *rest)
 
     def log_likelihood(self, d: RowDistribution) -> Tensor:
         return (
             d.log_prob(self.low) if self.high is None else d.log_prob_between(self.low, self.high)
         )
 
-    def loss(self, d: RowDistribution, kind: Loss) -> Tensor:
-        """The weighted mean loss."""
+    def loss(self, d: RowDistribution, kind: Loss, exceptions: float = 0) -> Tensor:
+        """The weighted mean loss.
+
+        Args:
+            exceptions: The share of each row on a point mass that counts as lying elsewhere.
+        """
         target = d._target
         if kind == "crps":
             units = np.diag(target.spread) * [each.unit for each in target.scalings]
@@ -65,6 +72,9 @@ class Batch:
         else:
             # Far rows are left to the calibration, so that they do not bend every row's flow.
             losses = -self.log_likelihood(d)
+            if exceptions and target.has_masses:
+                elsewhere = -(-losses.clamp(min=1e-15)).expm1()
+                losses = losses - exceptions * self.on_mass * elsewhere.log()
             excess = (losses - (self.usual + SURPRISING)).relu()
             losses = losses - excess + SURPRISING * (excess / SURPRISING).log1p()
         return (losses * self.weight).sum() / self.weight.sum().clamp(min=1e-30)
@@ -75,12 +85,14 @@ def train_members(
 ) -> tuple[list[float], History]:
     """Train the pipeline's networks in place. Returns each member's share, and the history."""
     tests = tests[some_rows(tests.weight)]
+    # As in Laplace's rule of succession: a run of equal values does not make the next one certain.
+    exceptions = EXCEPTIONS / ranks.on_all_shards(len(training.low), sum)
 
     def training_loss(rows: Tensor) -> Tensor:
         batch = training[rows]
         d = pipeline.distribution(batch.features, None)
         disagreement = d._law.disagreement(batch.weight > 0)
-        return batch.loss(d, options.loss) + options.recipe.alignment * disagreement
+        return batch.loss(d, options.loss, exceptions) + options.recipe.alignment * disagreement
 
     def validation_loss() -> Tensor:
         return tests.loss(pipeline.distribution(tests.features, None), options.loss)
