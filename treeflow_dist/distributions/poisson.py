@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.nn.functional import logsigmoid
 
 from ..numerics import normal
-from ..numerics.tensors import align, constant, grid
+from ..numerics.tensors import align, clip, constant, grid
 from .scalar import ScalarLaw, Scores, impossible
 
 NODE_SCORES = 0.4 * np.arange(-9, 15)
@@ -46,17 +46,20 @@ class MixedPoisson(ScalarLaw):
     dtype: torch.dtype
 
     def _kernels(self, dims: int) -> "_Kernels":
-        log_rates = align(self.log_rates, dims).clamp(-200, MAX_LOG_RATE)
+        log_rates = clip(align(self.log_rates, dims), -200, MAX_LOG_RATE)
         return _Kernels(log_rates, align(self.widths, dims))
 
     def log_prob(self, y: Tensor) -> Tensor:
-        return self.smooth_log_prob(torch.where(y == y.floor(), y, impossible(y)))
+        count = y.detach() - self.low
+        return self._log_prob(count, count.nan_to_num().clamp(0, 1e100).floor())
 
     def smooth_log_prob(self, y: Tensor) -> Tensor:
         count = y.detach() - self.low
-        valid = (count > -0.5) & (count < 1e100)
-        count = torch.where(valid, count, 0)
-        return torch.where(valid, self._kernels(y.dim()).log_prob(count, self.dtype), impossible(y))
+        return self._log_prob(count, count.nan_to_num().clamp(-0.4999, 1e100))
+
+    def _log_prob(self, count: Tensor, possible: Tensor) -> Tensor:
+        log_prob = self._kernels(count.dim()).log_prob(possible, self.dtype)
+        return torch.where(count == possible, log_prob, impossible(count))
 
     def log_mass(self, low: Tensor, high: Tensor) -> Tensor:
         first = (low.detach() - self.low).ceil().clamp(0, 1e100)
@@ -177,14 +180,16 @@ class _Kernels:
         widths = self.widths.to(dtype)
 
         capped = count.clamp(max=1e20)  # no Poisson reaches this far, and float32 would overflow
-        at_unit = capped * log_unit - capped.clamp(min=1) - (capped + 1).lgamma()
-        capped = capped.to(dtype)
-        poisson = at_unit.to(dtype) + capped * relative - capped.clamp(min=1) * relative.expm1()
+        rate = unit.clamp(max=1e20)
+        at_unit = capped * log_unit - rate - (capped + 1).lgamma()
+        edge = ((count + 0.5) / unit).log()
+        span = (count - 0.5).clamp(min=1e-100).reciprocal().log1p().clamp(min=1e-30)
+        of_count = torch.stack([capped, rate, at_unit, edge, span, log_unit])
+        capped, rate, at_unit, edge, span, log_unit = of_count.to(dtype)
 
-        edge = ((count + 0.5) / unit).log().to(dtype)
-        span = (1 / (count - 0.5).clamp(min=1e-100)).log1p().clamp(min=1e-30).to(dtype)
+        poisson = at_unit.addcmul(capped, relative).addcmul(rate, relative.expm1(), value=-1)
         wide = _log_logistic_mass((edge - _log_sinc(widths) - relative) / widths, span / widths)
-        return _log_mix(poisson, wide, _wide_odds(relative + log_unit.to(dtype), widths)).double()
+        return _log_mix(poisson, wide, _wide_odds(relative + log_unit, widths)).double()
 
     def mix(self, poisson: Tensor, wide: Tensor) -> Tensor:
         weights = grid(constant(NODE_WEIGHTS, poisson), poisson.dim() - 1)
@@ -194,13 +199,14 @@ class _Kernels:
 
 def _wide_odds(log_rates: Tensor, widths: Tensor) -> Tensor:
     """The log-odds of the wide kernel: even where a Poisson's spread is 0.7 of the gap."""
-    return (6 * widths.log() - 3 * log(2 * FILL**2)).add(log_rates, alpha=3)
+    return torch.rsub(widths.log(), -3 * log(2 * FILL**2), alpha=-6).add(log_rates, alpha=3)
 
 
 def _log_sinc(widths: Tensor) -> Tensor:
     """The log of a log-logistic's median over its mean, within 1e-6 up to `MAX_WIDTH`."""
-    square = widths.square()
-    return square * (-(pi**2) / 6 - square * (pi**4 / 180 + square * (pi**6 / 2835)))
+    square = widths * widths
+    inner = torch.rsub(square, pi**4 / 180, alpha=-(pi**6) / 2835)
+    return torch.rsub(inner * square, -(pi**2) / 6) * square
 
 
 def _log_logistic_mass(end: Tensor, span: Tensor) -> Tensor:
@@ -210,13 +216,11 @@ def _log_logistic_mass(end: Tensor, span: Tensor) -> Tensor:
 
 def _log_mix(poisson: Tensor, wide: Tensor, odds: Tensor) -> Tensor:
     log_weights = grid(constant(np.log(NODE_WEIGHTS), poisson), poisson.dim() - 1)
-    log_share = logsigmoid(-odds) + log_weights
-    poisson = poisson + log_share
-    wide = wide + odds + log_share
+    log_share = log_weights + logsigmoid(-odds)
+    both = torch.stack([poisson, wide + odds]) + log_share
     # As logsumexp does, but without the slow exponentials that underflow.
-    peak = torch.maximum(poisson.detach(), wide.detach()).amax(0)
-    poisson, wide = ((each - peak).clamp(min=-60).exp() for each in (poisson, wide))
-    return peak + (poisson + wide).sum(0).log()
+    peak = both.detach().amax((0, 1))
+    return peak + clip(both - peak, -60, 1).exp().sum((0, 1)).log()
 
 
 def _poisson_cdf(count: Tensor, rate: Tensor) -> Tensor:

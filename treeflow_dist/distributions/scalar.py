@@ -15,7 +15,7 @@ from ..flows.calibration import Calibration
 from ..flows.contract import Law
 from ..numerics import normal
 from ..numerics.normal import FAR
-from ..numerics.tensors import broadcast, grid
+from ..numerics.tensors import broadcast, clip, grid
 from .links import Bijection
 
 RESIDUAL_LIMIT = 1e15  # its square must not overflow float32
@@ -156,7 +156,7 @@ class Latent(ScoredLaw):
     def evaluate(
         self, y: Tensor, strict: Tensor | bool = False, with_density: bool = False
     ) -> tuple[Tensor, Tensor]:
-        residual = ((y - self.loc) / self.scale).clamp(-RESIDUAL_LIMIT, RESIDUAL_LIMIT)
+        residual = clip((y - self.loc) / self.scale, -RESIDUAL_LIMIT, RESIDUAL_LIMIT)
         z, log_det = self.law.to_normal(residual.to(self.dtype), with_density)
         if self.calibration:
             z, slope = self.calibration(z)

@@ -2,7 +2,8 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from math import log
+from functools import cached_property
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -10,7 +11,7 @@ from torch.nn.functional import silu
 
 from ..numerics.hyperbolic import asinh
 from ..numerics.robust import KNEE, compress
-from ..numerics.tensors import align, grid
+from ..numerics.tensors import align, clip, grid, is_eager
 from .contract import Law
 from .stages import StagedTransform
 
@@ -18,6 +19,14 @@ TAIL_STIFFNESS = 300
 BELL_REACH = 4.5  # in spreads: a widened law's far quantiles are pulled in no further
 
 Settle = Callable[[int, list[Tensor]], Tensor]
+
+
+class _Flow(NamedTuple):
+    loc: Tensor
+    unit: Tensor
+    stages: StagedTransform
+    tail: Tensor
+    log_slope: Tensor
 
 
 @dataclass(frozen=True)
@@ -29,20 +38,19 @@ class ExactLaw(Law):
     """
 
     def to_normal(self, x: Tensor, with_log_det: bool = True) -> tuple[Tensor, Tensor]:
-        loc, log_scale, log_tail, stages = self._parts(x)
-        scaled = (x - loc) * (-log(KNEE) - log_scale).exp()
+        flow = self._flow(x)
+        scaled = (x - flow.loc) / flow.unit
         compressed = KNEE * asinh(scaled)
         if not with_log_det:
-            return stages(compressed) * log_tail.exp(), log_tail
-        end, log_det = stages.call_and_ladj(compressed)
-        log_det = torch.sub(log_det + (log_tail - log_scale), scaled.square().log1p(), alpha=0.5)
-        return end * log_tail.exp(), log_det
+            return flow.stages(compressed) * flow.tail, flow.log_slope
+        end, log_det = flow.stages.call_and_ladj(compressed)
+        log_det = torch.sub(log_det + flow.log_slope, (scaled * scaled).log1p(), alpha=0.5)
+        return end * flow.tail, log_det
 
     def from_normal(self, z: Tensor) -> Tensor:
-        loc, log_scale, log_tail, stages = self._parts(z)
-        compressed = stages.inv(z * (-log_tail).exp())
-        scaled = (compressed / KNEE).clamp(-60, 60).sinh()
-        return torch.addcmul(loc, scaled, (log_scale + log(KNEE)).exp())
+        flow = self._flow(z)
+        compressed = flow.stages.inv(z / flow.tail)
+        return torch.addcmul(flow.loc, clip(compressed / KNEE, -60, 60).sinh(), flow.unit)
 
     def disagreement(self, learns: Tensor) -> Tensor | float:
         # Many sets of stages give one density, and the mean of two of them gives another.
@@ -80,11 +88,24 @@ class ExactLaw(Law):
     def _stages(self) -> int:
         return (len(self.rows) - 3) // 4
 
-    def _parts(self, like: Tensor) -> tuple[Tensor, Tensor, Tensor, StagedTransform]:
+    @cached_property
+    def _flows(self) -> dict[tuple[torch.dtype, int], _Flow]:
+        return {}
+
+    def _flow(self, like: Tensor) -> _Flow:
+        """The rows, made ready for such values. Inference asks again and again, so it is kept."""
+        key = like.dtype, like.dim()
+        keep = is_eager() and not (self.rows.requires_grad or torch.is_inference_mode_enabled())
+        if keep and key in self._flows:
+            return self._flows[key]
         rows = align(self.rows.to(like.dtype), like.dim())
         outer, *stages = rows.split([3, *[self._stages] * 4])
         loc, log_scale, log_tail = outer.unbind()
-        return loc, log_scale, log_tail, StagedTransform(*stages)
+        unit = KNEE * log_scale.exp()
+        flow = _Flow(loc, unit, StagedTransform(*stages), log_tail.exp(), log_tail - log_scale)
+        if keep:
+            self._flows[key] = flow
+        return flow
 
 
 def clamped(raw: Tensor, limits: Tensor) -> Tensor:

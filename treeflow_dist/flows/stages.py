@@ -5,9 +5,9 @@ During stage k, with `u = b (x - c)`, the velocity is `dx/dt = (α tanh u + γ s
 """
 
 import inspect
-from collections.abc import Iterator
-from functools import partial
-from math import pi
+from collections.abc import Callable, Iterator
+from functools import cached_property, partial
+from math import isfinite, pi
 from typing import Any
 
 import torch
@@ -16,37 +16,50 @@ from torch.distributions import constraints
 from zuko.transforms import FreeFormJacobianTransform
 
 from ..numerics import hyperbolic
+from ..numerics.tensors import can_read, is_eager
 
 U_LIMIT = 30.0  # past it a stage is a pure shift, and sinh² would soon overflow float32
 
 
-def _march(v: Tensor, *stages: Tensor) -> Iterator[tuple[Tensor, ...]]:
-    """Apply `v ← asinh(gain · sinh(slope · v + offset) + beta)` for each stage in turn.
+class _Steps:
+    """Each stage as `v ← asinh(gain · sinh(slope · v + offset) + beta)`."""
 
-    Yields each stage's output, its sinh before and after, and the cosh after.
-    """
-    for slope, offset, gain, beta in zip(*(each.unbind() for each in stages), strict=True):
-        u = torch.addcmul(offset, slope, v)
-        inner = u.clamp(-U_LIMIT, U_LIMIT)
-        before = inner.sinh()
-        after = torch.addcmul(beta, gain, before)
-        cosh_after = hyperbolic.cosh_from_sinh(after)
-        v = (u - inner).add_(hyperbolic.asinh(after, cosh_after))
-        yield v, before, after, cosh_after
+    def __init__(self, *parameters: Tensor) -> None:
+        self.parameters = parameters
+        self.each = list(zip(*(each.unbind() for each in parameters), strict=True))
+
+    def march(self, v: Tensor, guarded: bool) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
+        """Yield each stage's output, and its sinh before and after."""
+        for slope, offset, gain, beta in self.each:
+            u = torch.addcmul(offset, slope, v)
+            inner = u.clamp(-U_LIMIT, U_LIMIT) if guarded else u
+            before = inner.sinh()
+            after = torch.addcmul(beta, gain, before)
+            v = (u - inner).add_(hyperbolic.asinh(after)) if guarded else hyperbolic.asinh(after)
+            yield v, before, after
+
+    def trace(self, v: Tensor, guarded: bool) -> tuple[Tensor, ...]:
+        """The end, then stacks of the stages' inputs, and their sinh and cosh before and after."""
+        outputs, before, after = zip(*self.march(v, guarded), strict=True)
+        sinh = torch.stack([*before, *after])
+        cosh = hyperbolic.cosh_from_sinh(sinh)
+        return outputs[-1], torch.stack([v, *outputs[:-1]]), sinh, cosh
+
+    def solve(self, v: Tensor, with_log_det: bool, guarded: bool) -> tuple[Tensor, Tensor]:
+        """As `_Solve` does, but with nothing to keep, so that the work stays in the cache."""
+        log_cosh_ratio = torch.zeros_like(v if with_log_det else self.each[0][0])
+        for end, before, after in self.march(v, guarded):  # noqa: B007
+            if with_log_det:
+                ratio = hyperbolic.cosh_from_sinh(before).div_(hyperbolic.cosh_from_sinh(after))
+                log_cosh_ratio += ratio.log_()
+        return end, log_cosh_ratio
 
 
-def _traced(v: Tensor, *stages: Tensor) -> tuple[Tensor, ...]:
-    """The end, then stacks of the stages' inputs, and their sinh and cosh before and after."""
-    outputs, *rest = zip(*_march(v, *stages), strict=True)
-    before, after, cosh_after = map(torch.stack, rest)
-    return (
-        outputs[-1],
-        torch.stack([v, *outputs[:-1]]),
-        before,
-        after,
-        hyperbolic.cosh_from_sinh(before),
-        cosh_after,
-    )
+def _guarded_if_needed(run: Callable[[bool], tuple[Tensor, ...]], v: Tensor) -> tuple[Tensor, ...]:
+    """Only a far outlier overflows, so try without the guard where the outcome can be read."""
+    if can_read(v) and isfinite((result := run(False))[0].sum()):
+        return result
+    return run(True)
 
 
 class _Solve(torch.autograd.Function):
@@ -55,41 +68,41 @@ class _Solve(torch.autograd.Function):
     generate_vmap_rule = True
 
     @staticmethod
-    def forward(*inputs: Tensor) -> tuple[Tensor, ...]:
-        end, *trace = _traced(*(each.detach() for each in inputs))
-        return end, (trace[-2] / trace[-1]).log_().sum(0), *trace
+    def forward(steps: _Steps | None, v: Tensor, *parameters: Tensor) -> tuple[Tensor, ...]:
+        steps = steps or _Steps(*(each.detach() for each in parameters))
+        end, starts, sinh, cosh = _guarded_if_needed(partial(steps.trace, v.detach()), v)
+        return end, torch.div(*cosh.chunk(2)).log_().sum(0), starts, sinh, cosh
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Tensor, ...], outputs: tuple[Tensor, ...]) -> None:
         ctx.mark_non_differentiable(*outputs[2:])
         ctx.set_materialize_grads(False)
-        ctx.save_for_backward(*inputs, *outputs[2:])
+        ctx.save_for_backward(*inputs[1:], *outputs[2:])
 
     @staticmethod
     def backward(ctx: Any, *output_grads: Tensor | None) -> tuple[Tensor | None, ...]:
-        inputs = ctx.saved_tensors[:5]
-        trace = ctx.saved_tensors[5:]
+        v, *parameters, starts, sinh, cosh = ctx.saved_tensors
         grad_end, grad_log = (
-            torch.zeros_like(inputs[0]) if grad is None else grad for grad in output_grads[:2]
+            torch.zeros_like(v) if grad is None else grad for grad in output_grads[:2]
         )
         if torch.is_grad_enabled():  # a second derivative needs the trace to depend on the inputs
-            trace = _traced(*inputs)[1:]
-        starts, before, after, cosh_before, cosh_after = trace
-        _, slope, _, gain, _ = inputs
-        grad_cosh = grad_log * after / cosh_after
-        jacobian = gain * cosh_before / cosh_after
-        direct = torch.addcmul(grad_log * before / cosh_before, grad_cosh, jacobian, value=-1)
+            _, starts, sinh, cosh = _Steps(*parameters).trace(v, guarded=True)
+        slope, _, gain, _ = parameters
+        cosh_before, cosh_after = cosh.chunk(2)
+        grad_before, grad_after = (sinh / cosh * grad_log).chunk(2)
+        jacobian = gain * (cosh_before / cosh_after)
+        direct = torch.addcmul(grad_before, grad_after, jacobian, value=-1)
         grads = [grad_end]
         carries = (jacobian * slope).unbind()
         sources = (direct * slope).unbind()
         for carry, source in zip(carries[::-1], sources[::-1], strict=True):
             grads.append(torch.addcmul(source, carry, grads[-1]))
-        if not any(ctx.needs_input_grad[1:]):
-            return grads[-1], None, None, None, None
+        if not any(ctx.needs_input_grad[2:]):
+            return None, grads[-1], None, None, None, None
         grad_outputs = torch.stack(grads[-2::-1])
         grad_u = torch.addcmul(direct, jacobian, grad_outputs)
-        grad_beta = (grad_outputs - grad_cosh) / cosh_after
-        return grads[-1], grad_u * starts, grad_u, grad_beta * before, grad_beta
+        grad_beta = (grad_outputs - grad_after) / cosh_after
+        return None, grads[-1], grad_u * starts, grad_u, grad_beta * sinh[: len(gain)], grad_beta
 
 
 # `apply` inspects this on every call, which costs as much as a stage does.
@@ -126,7 +139,7 @@ class StagedTransform(FreeFormJacobianTransform):
         self.centre = centre
         super().__init__(partial(_velocity, alpha, beta, log_b, centre), 0.0, float(len(alpha)))
 
-    @property
+    @cached_property
     def inv(self) -> "StagedTransform":
         undone = (-self.alpha, -self.beta * (-self.alpha).exp(), self.log_b, self.centre)
         return StagedTransform(*(each.flip(0) for each in undone))
@@ -139,22 +152,36 @@ class StagedTransform(FreeFormJacobianTransform):
 
     def call_and_ladj(self, x: Tensor) -> tuple[Tensor, Tensor]:
         end, log_cosh_ratio = self._solve(x, with_log_det=True)
-        return end, log_cosh_ratio + self.alpha.sum(0)
+        return end, log_cosh_ratio + self._log_gain
 
-    def _solve(self, x: Tensor, with_log_det: bool) -> tuple[Tensor, Tensor]:
+    @cached_property
+    def _log_gain(self) -> Tensor:
+        return self.alpha.sum(0)
+
+    @cached_property
+    def _chain(self) -> tuple[tuple[Tensor, ...], Tensor, Tensor]:
+        """The parameters of `_Steps`, and the last stage's centre and b."""
         # Leaving one stage's coordinates and entering the next one's is a single affine map.
         b = self.log_b.exp()
         earlier_b, last_b = torch.cat([torch.ones_like(b[:1]), b]).split([len(b), 1])
         centres = torch.cat([torch.zeros_like(b[:1]), self.centre])
         earlier_centre, last_centre = centres.split([len(b), 1])
         offset = b * (earlier_centre - self.centre)
-        x = torch.broadcast_tensors(x, last_b.squeeze(0))[0]
-        inputs = (x, b / earlier_b, offset, self.alpha.exp(), self.beta)
-        if any(each.requires_grad for each in inputs) or torch.jit.is_tracing():
-            end, log_cosh_ratio, *_ = _Solve.apply(*inputs)
-        else:  # with nothing to keep, the work stays in the cache
-            log_cosh_ratio = torch.zeros_like(x if with_log_det else last_b)
-            for end, before, _, cosh_after in _march(*inputs):  # noqa: B007
-                if with_log_det:
-                    log_cosh_ratio += hyperbolic.cosh_from_sinh(before).div_(cosh_after).log_()
-        return torch.addcdiv(last_centre.squeeze(0), end, last_b.squeeze(0)), log_cosh_ratio
+        parameters = b / earlier_b, offset, self.alpha.exp(), self.beta
+        return parameters, last_centre.squeeze(0), last_b.squeeze(0)
+
+    @cached_property
+    def _fixed_steps(self) -> _Steps | None:
+        parameters = self._chain[0]
+        is_fixed = is_eager() and not any(each.requires_grad for each in parameters)
+        return _Steps(*parameters) if is_fixed else None
+
+    def _solve(self, x: Tensor, with_log_det: bool) -> tuple[Tensor, Tensor]:
+        parameters, last_centre, last_b = self._chain
+        steps = self._fixed_steps
+        x = x if x.shape == last_b.shape else torch.broadcast_tensors(x, last_b)[0]
+        if steps is None or x.requires_grad:
+            end, log_cosh_ratio, *_ = _Solve.apply(steps, x, *parameters)
+        else:
+            end, log_cosh_ratio = _guarded_if_needed(partial(steps.solve, x, with_log_det), x)
+        return torch.addcdiv(last_centre, end, last_b), log_cosh_ratio

@@ -1,9 +1,14 @@
 """Hyperbolic functions in their cheapest forms."""
 
+import numpy as np
 import torch
 from torch import Tensor
 
-SMALL = 512  # below this many elements, the number of operations costs more than their kind
+from .tensors import can_read
+
+# Below these sizes, the number of operations costs more than their kind.
+TINY = 128
+SMALL = 2048
 
 # Python numbers are wrapped anew by every operation, which costs as much as a small operation does.
 _ONE = torch.ones((), device="cpu")
@@ -16,7 +21,9 @@ def cosh_from_sinh(sinh: Tensor) -> Tensor:
 
 
 def asinh(x: Tensor, cosh: Tensor | None = None) -> Tensor:
-    """By way of `log`, since torch's own is not vectorised on the CPU."""
-    if x.requires_grad or x.numel() < SMALL or not x.is_cpu:
+    """By way of NumPy or of `log`, since torch's own is not vectorised on the CPU."""
+    if x.requires_grad or x.numel() < TINY or not can_read(x):
         return x.asinh()
+    if x.numel() < SMALL:
+        return torch.from_numpy(np.arcsinh(x.numpy()))
     return x.abs().add_(cosh_from_sinh(x) if cosh is None else cosh).log_().copysign_(x)

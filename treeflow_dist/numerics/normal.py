@@ -9,7 +9,7 @@ FAR = 1e4  # a normal score that stands for infinity and keeps gradients finite
 
 
 def log_density(z: Tensor) -> Tensor:
-    return -0.5 * log(2 * pi) - 0.5 * z.square()
+    return torch.rsub(z * z, -0.5 * log(2 * pi), alpha=0.5)
 
 
 def cdf(z: Tensor) -> Tensor:

@@ -28,10 +28,19 @@ def align(rows: Tensor, dims: int) -> Tensor:
     return rows[(slice(None), *[None] * (dims + 1 - rows.dim()))]
 
 
+def is_eager() -> bool:
+    """Whether operations simply run, and are not traced or transformed by `torch.func`."""
+    return not (torch.jit.is_tracing() or torch._C._are_functorch_transforms_active())
+
+
 def can_read(values: Tensor) -> bool:
-    """Whether Python may look at the numbers: no device would wait, and nothing is recording."""
-    recording = torch.jit.is_tracing() or torch._C._are_functorch_transforms_active()
-    return values.is_cpu and not recording
+    """Whether Python may look at the numbers, without making a device wait."""
+    return values.is_cpu and is_eager()
+
+
+def clip(values: Tensor, low: float, high: float) -> Tensor:
+    """`clamp`, with a backward pass of one operation in place of four."""
+    return torch.nn.functional.hardtanh(values, low, high)
 
 
 def sort_first(values: Tensor) -> Tensor:
