@@ -99,8 +99,9 @@ class Calibration:
         """Each piece's start, and its cubic's four coefficients."""
         if (targets := len(self.centres)) > 1:
             piece = piece + torch.arange(targets, device=piece.device) * len(STARTS)
+        flat = piece.flatten()
         table = _beside(self._pieces, like)
-        return table.gather(1, piece.reshape(1, -1).expand(5, -1)).view(5, *piece.shape).unbind()
+        return tuple(each.index_select(0, flat).view(piece.shape) for each in table)
 
 
 def _beside(values: np.ndarray | Tensor, like: Tensor) -> Tensor:

@@ -19,6 +19,7 @@ from ..numerics import hyperbolic
 from ..numerics.tensors import can_read, is_eager
 
 U_LIMIT = 30.0  # past it a stage is a pure shift, and sinh² would soon overflow float32
+FEW = 2**14
 
 
 class _Steps:
@@ -56,8 +57,8 @@ class _Steps:
 
 
 def _guarded_if_needed(run: Callable[[bool], tuple[Tensor, ...]], v: Tensor) -> tuple[Tensor, ...]:
-    """Only a far outlier overflows, so try without the guard where the outcome can be read."""
-    if can_read(v) and isfinite((result := run(False))[0].sum()):
+    """Only a far outlier overflows, so a few values are first tried without the guard."""
+    if v.numel() <= FEW and can_read(v) and isfinite((result := run(False))[0].sum()):
         return result
     return run(True)
 

@@ -1,14 +1,17 @@
 """Hyperbolic functions in their cheapest forms."""
 
+import sys
+from math import inf
+
 import numpy as np
 import torch
 from torch import Tensor
 
 from .tensors import can_read
 
-# Below these sizes, the number of operations costs more than their kind.
-TINY = 128
-SMALL = 2048
+# The sizes at which NumPy's asinh is the quickest. It is vectorised only on some machines.
+_VECTORISED = sys.platform == "linux" and torch.backends.cpu.get_cpu_capability() == "AVX512"
+NUMPY_SIZES = (128, inf if _VECTORISED else 2048)
 
 # Python numbers are wrapped anew by every operation, which costs as much as a small operation does.
 _ONE = torch.ones((), device="cpu")
@@ -20,10 +23,10 @@ def cosh_from_sinh(sinh: Tensor) -> Tensor:
     return torch.hypot(sinh, _ONE if shared else sinh.new_ones(()))
 
 
-def asinh(x: Tensor, cosh: Tensor | None = None) -> Tensor:
+def asinh(x: Tensor) -> Tensor:
     """By way of NumPy or of `log`, since torch's own is not vectorised on the CPU."""
-    if x.requires_grad or x.numel() < TINY or not can_read(x):
+    if x.requires_grad or x.numel() < NUMPY_SIZES[0] or not can_read(x):
         return x.asinh()
-    if x.numel() < SMALL:
+    if x.numel() < NUMPY_SIZES[1]:
         return torch.from_numpy(np.arcsinh(x.numpy()))
-    return x.abs().add_(cosh_from_sinh(x) if cosh is None else cosh).log_().copysign_(x)
+    return x.abs().add_(cosh_from_sinh(x)).log_().copysign_(x)
