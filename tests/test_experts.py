@@ -25,7 +25,7 @@ from treeflow_dist import CatBoostFeaturizer, NeuroTreeFeaturizer, TreeFlow, Tre
 from treeflow_dist.data.folds import make_folds
 from treeflow_dist.data.frames import read_frame
 from treeflow_dist.data.schema import Schema
-from treeflow_dist.experts import blend, covariance, kernel
+from treeflow_dist.experts import blend, covariance, posterior
 from treeflow_dist.experts.boosted_trees import BoostedTrees
 from treeflow_dist.experts.inputs import Encoding, Inputs
 from treeflow_dist.experts.kernel import Kernel, KernelSettings
@@ -133,9 +133,9 @@ def test_other_wide_gaps_are_no_jumps(name):
 def test_outliers_do_not_disturb_the_anchor(share, size, weight):
     X, new, e, u = normals(2000)
     y = X[:, 0] + e + size * (u < share)
-    featurizer = With(BoostedTrees(), Kernel(SHORT))
+    featurizer = With(BoostedTrees(), Kernel())
     found, _ = anchors(featurizer, X, y, new, weight=np.where(u < share, weight, 1))
-    assert rms(found - new[:, 0]) < 0.17
+    assert rms(found - new[:, 0]) < 0.12
 
 
 def test_anchors_stay_near_the_targets_seen():
@@ -240,10 +240,36 @@ def test_the_kernel_solvers_give_a_gaussian_process_mean():
     rows = np.arange(40.0)[:, None]
     process = GaussianProcessRegressor(lookup, alpha=0.1 / weights[0, 10:], optimizer=None)
     expected = process.fit(rows[10:], y[10:]).predict(rows)
-    exact = kernel._solve(k, points, y, weights)
-    sparse = kernel._interpolate(k, points, k(points, points) @ exact, torch.ones(1, 40) > 0)
-    for coefficients in (exact, sparse):
+    exact = posterior.solve(k, points, y, weights)
+    interpolated = posterior.interpolate(
+        k, points, k(points, points) @ exact, torch.ones(1, 40) > 0
+    )
+    on_rows = posterior.solve_sparse(k, points, y, weights, points, torch.ones(1, 40) > 0)
+    for coefficients in (exact, interpolated, on_rows):
         np.testing.assert_allclose(k(points, points) @ coefficients[0, :, 0], expected, atol=1e-4)
+
+
+def test_few_centres_give_the_fitc_mean():
+    k = some_covariance()
+    points = k.points(torch.randn(40, 2, 3).double())
+    y = torch.randn(30, 1).double()
+    matrix = scikit_matrix(points)
+    projected = matrix[:, :10] @ np.linalg.solve(matrix[:10, :10], matrix[:10, 10:])
+    noise = np.diag(np.diag(matrix[10:, 10:] - projected[10:]) + 0.1)
+    expected = projected @ np.linalg.solve(projected[10:] + noise, y.numpy())
+    centres, rows = points.take(slice(10)), points.take(slice(10, None))
+    found = posterior.solve_sparse(k, rows, y, np.ones((1, 30)), centres, torch.ones(1, 10) > 0)
+    np.testing.assert_allclose(k(points, centres) @ found[0], expected, atol=1e-3)
+
+
+@pytest.mark.parametrize(("noise", "centres"), [(1, 20), (0, 300)])
+def test_the_kernel_keeps_few_centres_only_where_noise_hides_the_difference(noise, centres):
+    random = np.random.default_rng(0)
+    X, new = random.uniform(-2, 2, (2, 1500, 2))
+    y = np.sin(X).prod(1) + noise * random.normal(size=1500)
+    expert = Kernel(replace(SHORT, exact_rows=500, cell_rows=200, sparse_centres=20))
+    anchors(With(expert), X, y, new)
+    assert expert.regressions[0].centres.shape[1] == centres
 
 
 def test_the_written_out_gradient_is_the_marginal_likelihood_s():

@@ -44,11 +44,13 @@ class Expert(ABC):
     Attributes:
         kind: Names the expert's record in a model file.
         concurrent: Whether it needs only one core, and may be fitted beside another expert.
+        draws_from_torch: Whether its fit may use torch's global random numbers.
         essential: Whether its hints are worth keeping even if its location earns no weight.
     """
 
     kind: ClassVar[str]
     concurrent: ClassVar[bool] = True
+    draws_from_torch: ClassVar[bool] = True
     essential: bool = False
 
     @property

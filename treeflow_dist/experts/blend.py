@@ -136,7 +136,7 @@ class Blend:
 
 
 def _fit_experts(experts: Sequence[Expert], examples: Examples, inputs: Inputs) -> list[Expert]:
-    """Fit the first concurrent expert in a thread of its own, and return those that learned."""
+    """Fit the concurrent experts side by side, and return those that learned."""
     examples.progress.reset(len(experts))
 
     def fit(expert: Expert) -> list[Expert]:
@@ -147,9 +147,9 @@ def _fit_experts(experts: Sequence[Expert], examples: Examples, inputs: Inputs) 
     concurrent = [expert for expert in experts if expert.concurrent]
     fitted = []
     cores = torch.get_num_threads()
-    # Torch's random numbers are global, so only an expert that draws none may leave this thread.
-    aside = [expert for expert in concurrent if isinstance(expert, BoostedTrees)]
-    worker = ThreadPoolExecutor(1)
+    # Torch's random numbers are global, so an expert that draws any stays on this thread.
+    aside = [expert for expert in concurrent if not expert.draws_from_torch]
+    worker = ThreadPoolExecutor(max(len(aside), 1))
     try:
         torch.set_num_threads(1)
         pending = worker.map(fit, aside)

@@ -44,6 +44,7 @@ class BoostedTrees(Expert):
     """
 
     kind = "boosted_trees"
+    draws_from_torch = False
 
     def __init__(self, settings: BoostingSettings | None = None) -> None:
         self.settings = settings or BoostingSettings()

@@ -32,7 +32,7 @@ class Coordinates:
     codes: list[Tensor]
 
     @classmethod
-    def infer(cls, inputs: Inputs) -> Self:
+    def infer(cls, inputs: Inputs, random: np.random.Generator) -> Self:
         ordered = inputs.columns.T.sort().values.contiguous()
         rows = len(inputs)
         # Each knot is the mean of a run of rows, and so gives no row's value away.
@@ -45,7 +45,7 @@ class Coordinates:
         importance = inputs.encoding.importance[inputs.standard.shape[1] :]
         categories = np.sort(np.argsort(-importance, kind="stable")[:MAX_CATEGORIES]).tolist()
         counts = np.diff(level_offsets(inputs.table))[categories].tolist()
-        return cls(knots, ranks, categories, list(map(_codes, counts)))
+        return cls(knots, ranks, categories, [_codes(count, random) for count in counts])
 
     def __call__(self, inputs: Inputs, rows: np.ndarray) -> Tensor:
         """`(rows, 2, columns)` values and ranks. For a level, both are its code."""
@@ -73,10 +73,10 @@ class Coordinates:
         return dict(vars(self))
 
 
-def _codes(count: int) -> Tensor:
+def _codes(count: int, random: np.random.Generator) -> Tensor:
     """Codes about 2 apart. The first, for rare and unseen levels, lies between the others."""
     if count <= CODE_WIDTH + 1:
         return 2**0.5 * torch.eye(count, dtype=torch.float64)[:, 1:]
-    codes = torch.randn(count, CODE_WIDTH, dtype=torch.float64) * (2 / CODE_WIDTH) ** 0.5
+    codes = torch.from_numpy(random.normal(0, (2 / CODE_WIDTH) ** 0.5, (count, CODE_WIDTH)))
     codes[0] = 0
     return codes

@@ -5,7 +5,7 @@ Rasmussen and Williams (2006), Gaussian Processes for Machine Learning, chapters
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from math import inf, log
+from math import exp, inf, log
 from typing import NamedTuple, Self
 
 import numpy as np
@@ -72,6 +72,11 @@ class Covariance:
             matrix[rows].add_(matern, alpha=a).add_(exponential, alpha=b)
         return matrix
 
+    def diagonal(self, points: Points) -> Tensor:
+        """Each point's variance, without the noise."""
+        a, b, _ = self.variances.tolist()
+        return points.linear.square().sum(-1) + (1 + a + b * exp(-BLUR))
+
     def times(self, left: Points, right: Points, coefficients: Tensor) -> Tensor:
         """That matrix times `(right, targets)` coefficients, without ever holding all of it."""
         result = left.linear @ (right.linear.T @ coefficients) + coefficients.sum(0)
@@ -135,6 +140,7 @@ def learn_covariances(
     sets: list[np.ndarray],
     source: Tensor,
     importance: Tensor,
+    random: np.random.Generator,
     *,
     directions: int,
     steps: int,
@@ -151,7 +157,8 @@ def learn_covariances(
         importance: Of each of the table's columns. It sets the lengths that the prior favours.
         directions: The number of projections.
     """
-    prior = _Prior(len(sets), source, importance, directions)
+    projection = torch.from_numpy(random.normal(0, 0.1, (len(source), directions)))
+    prior = _Prior(len(sets), source, importance, projection)
     optimizer = Soap(prior.parameters(), betas=(0.8, 0.95), max_rotated=0, max_norm=inf)  # Adam
     sizes = torch.tensor(list(map(len, sets)))
     padded = torch.from_numpy(np.stack([np.resize(rows, int(sizes.max())) for rows in sets]))
@@ -159,7 +166,7 @@ def learn_covariances(
     candidates = x[padded]
     for step in range(steps):
         covariance = prior()
-        order = torch.rand(padded.shape, dtype=x.dtype)
+        order = torch.from_numpy(random.random(padded.shape))
         if step % 2 and padded.shape[1] > batch:
             with torch.no_grad():
                 smooth = covariance.points(candidates).smooth
@@ -180,7 +187,7 @@ def learn_covariances(
 class _Prior(torch.nn.Module):
     """Free parameters of several covariances, with a normal prior around a sensible start."""
 
-    def __init__(self, count: int, source: Tensor, importance: Tensor, directions: int) -> None:
+    def __init__(self, count: int, source: Tensor, importance: Tensor, projection: Tensor) -> None:
         super().__init__()
         self.source = source
         self.start = ((importance + 0.3 / len(importance)) / (importance.sum() + 0.3)).sqrt()
@@ -192,7 +199,7 @@ class _Prior(torch.nn.Module):
         self.by_column = parameter(torch.zeros(1, len(importance)))
         self.by_part = parameter(torch.tensor([[-0.3], [-1], [-1]]))
         self.by_both = parameter(torch.zeros(3, len(importance)))
-        self.projection = parameter(0.1 * torch.randn(len(source), directions))
+        self.projection = parameter(projection)
         self.variances = parameter(torch.tensor([0, -1.5, -1.35]))
 
     def forward(self) -> Covariance:

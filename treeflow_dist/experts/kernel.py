@@ -1,7 +1,7 @@
 """The expert for smooth, nearly linear and spatial functions: kernel regression."""
 
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property
 from math import ceil
 from typing import Self
 
@@ -13,12 +13,14 @@ from ..features.contract import Examples
 from . import weighted
 from .base import Expert, Prediction, Record
 from .coordinates import Coordinates
-from .covariance import MIN_NOISE, Covariance, Points, learn_covariances
+from .covariance import Covariance, Points, learn_covariances
 from .inputs import Inputs
+from .posterior import interpolate, solve, solve_sparse
 
 MIN_ROWS = 6
 BLENDED_ROWS = 3  # in each centre
 MAX_UNSEEN_SHARE = 0.35  # of a centre, in rows that a fold may not see, if the fold is to use it
+TRIAL_CELLS = 8
 CHUNK_ROWS = 16_384
 
 
@@ -35,6 +37,8 @@ class KernelSettings:
             more, for each cell alone.
         cell_rows: The rows in each of the overlapping cells. Twice as many if they are kept.
         centres: The most blended centres in a cell.
+        sparse_centres, sparse_tolerance: Predictions are quicker from so few centres, which are
+            used if they add no more than this share to the held-out error.
         max_rows, max_numbers: Limits on the rows to learn from, and on rows times their width.
         rows_per_parameter: With fewer, each fold learns a covariance of its own. A shared one
             would have seen the held-out rows, and would flatter their errors.
@@ -47,6 +51,8 @@ class KernelSettings:
     exact_rows: int = 2500
     cell_rows: int = 600
     centres: int = 750
+    sparse_centres: int = 256
+    sparse_tolerance: float = 0.005
     max_rows: int = 60_000
     max_numbers: int = 2_500_000
     rows_per_parameter: int = 12
@@ -107,6 +113,7 @@ class Kernel(Expert):
     """
 
     kind = "kernel"
+    draws_from_torch = False
     coordinates: Coordinates
     regressions: list[_Regression]  # one for each fit, or one for them all
 
@@ -117,7 +124,7 @@ class Kernel(Expert):
         settings = self.settings
         folds = examples.folds
         random = np.random.default_rng(examples.seed)
-        self.coordinates = Coordinates.infer(inputs)
+        self.coordinates = Coordinates.infer(inputs, random)
         source, importance = self.coordinates.sources(inputs)
         width = len(source) + folds.count * examples.y.shape[1]
         limit = min(settings.max_rows, settings.max_numbers // width)
@@ -139,6 +146,7 @@ class Kernel(Expert):
             [weighted.thinned(group[-1], random)[:10_000] for group in groups],
             source,
             importance,
+            random,
             directions=directions,
             steps=settings.steps,
             batch=settings.batch if shared else int(0.7 * settings.batch),
@@ -165,27 +173,49 @@ class Kernel(Expert):
         whole = len(x) <= settings.exact_rows
         if settings.keep_rows:
             means, cells = _cells(place, len(x) if whole else 2 * settings.cell_rows)
-            solutions = [_solve(covariance, points.take(i), y[i], weights[:, i]) for i in cells]
+            solutions = [solve(covariance, points.take(i), y[i], weights[:, i]) for i in cells]
             return _Regression(covariance, means, x[np.stack(cells)], torch.stack(solutions))
 
         means, cells = _cells(place, settings.cell_rows)
-        solved = points
-        solution = _solve(covariance, points, y, weights) if whole else torch.empty(0)
-        centres = []
-        coefficients = []
-        for rows in cells:
-            if not whole:
-                solved = points.take(rows)
-                solution = _solve(covariance, solved, y[rows], weights[:, rows])
-            nearest, shares = _blends(place[rows], settings.centres, random)
-            centres.append(torch.einsum("cn,cn...->c...", shares, x[rows[nearest]]).float())
+        overall = solve(covariance, points, y, weights) if whole else None
+
+        @cache
+        def fit_cell(cell: int, sparse: bool) -> tuple[Tensor, Tensor]:
+            """Its centres and their coefficients."""
+            rows = cells[cell]
+            limit = settings.sparse_centres if sparse else settings.centres
+            nearest, shares = _blends(place[rows], limit, random)
+            centres = torch.einsum("cn,cn...->c...", shares, x[rows[nearest]]).float()
+            basis = covariance.points(centres.double())
             # A centre that sits by a held-out row would serve it better than new rows are served.
             unseen = (torch.from_numpy(weights[:, rows[nearest]] == 0) * shares).sum(2)
-            basis = covariance.points(centres[-1].double())
-            flat = covariance.times(basis, solved, solution.transpose(0, 1).flatten(1))
-            values = flat.unflatten(1, (len(weights), -1)).transpose(0, 1)
-            coefficients.append(_interpolate(covariance, basis, values, unseen < MAX_UNSEEN_SHARE))
-        return _Regression(covariance, means, torch.stack(centres), torch.stack(coefficients))
+            used = unseen < MAX_UNSEEN_SHARE
+            own = points.take(rows), y[rows], weights[:, rows]
+            if sparse:
+                return centres, solve_sparse(covariance, *own, basis, used)
+            solution = solve(covariance, *own) if overall is None else overall
+            flat = solution.transpose(0, 1).flatten(1)
+            values = covariance.times(basis, own[0] if overall is None else points, flat)
+            values = values.unflatten(1, (len(weights), -1)).transpose(0, 1)
+            return centres, interpolate(covariance, basis, values, used)
+
+        def held_out_error(cell: int, sparse: bool) -> Tensor:
+            """For each target, over the cell's own rows and the sets that leave each out."""
+            rows = cells[cell]
+            rows = rows[torch.cdist(place[rows], means).argmin(1).numpy() == cell]
+            centres, coefficients = fit_cell(cell, sparse)
+            predicted = covariance(points.take(rows), covariance.points(centres.double()))
+            errors = (predicted @ coefficients - y[rows]).abs()
+            counted = (weights[:, rows] == 0) * weights[:, rows].max(0)
+            return torch.einsum("sr,srt->t", torch.from_numpy(counted), errors)
+
+        sparse = False
+        if len(weights) > 1 and len(cells) > 1:
+            trial = np.unique(np.linspace(0, len(cells) - 1, TRIAL_CELLS).astype(int)).tolist()
+            full, few = (sum(held_out_error(i, each) for i in trial) for each in (False, True))
+            sparse = bool(torch.as_tensor(few / full).mean() < 1 + settings.sparse_tolerance)
+        fits = [fit_cell(cell, sparse) for cell in range(len(cells))]
+        return _Regression(covariance, means, *map(torch.stack, zip(*fits, strict=True)))
 
     def predict(self, inputs: Inputs, fold: np.ndarray | None = None) -> Prediction:
         def predict(k: int, rows: np.ndarray | slice) -> np.ndarray:
@@ -248,26 +278,3 @@ def _blends(place: Tensor, limit: int, random: np.random.Generator) -> tuple[np.
     nearest = torch.cdist(place[seeds], place).topk(BLENDED_ROWS, largest=False).indices
     shares = torch.from_numpy(random.uniform(0.25, 1, nearest.shape))
     return nearest.numpy(), shares / shares.sum(1, keepdim=True)
-
-
-def _solve(covariance: Covariance, points: Points, y: Tensor, weights: np.ndarray) -> Tensor:
-    """`(sets, rows, targets)` coefficients of the exact posterior mean."""
-    matrix = covariance(points, points)
-    coefficients = y.new_zeros(len(weights), *y.shape)
-    for solution, weight in zip(coefficients, torch.from_numpy(weights), strict=True):
-        rows = weight.nonzero()[:, 0]
-        own = matrix[rows[:, None], rows]
-        own.diagonal().mul_(1 + 1e-12).add_(covariance.noise / weight[rows].clamp(1e-30, 100))
-        solution[rows] = torch.cholesky_solve(y[rows], torch.linalg.cholesky(own))
-    return coefficients
-
-
-def _interpolate(covariance: Covariance, centres: Points, values: Tensor, used: Tensor) -> Tensor:
-    """`(sets, centres, targets)` coefficients that give `values` at the centres that a set uses."""
-    matrix = covariance(centres, centres)
-    matrix.diagonal().mul_(1 + 1e-9).add_(MIN_NOISE)
-    coefficients = values.new_zeros(values.shape)
-    for solution, wanted, chosen in zip(coefficients, values, used, strict=True):
-        factor = torch.linalg.cholesky(matrix[chosen][:, chosen])
-        solution[chosen] = torch.cholesky_solve(wanted[chosen], factor)
-    return coefficients

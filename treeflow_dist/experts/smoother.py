@@ -1,6 +1,8 @@
 """The expert for smooth functions of many columns: one small network for each fold."""
 
+import copy
 from dataclasses import asdict, dataclass
+from functools import partial
 from typing import Self
 
 import numpy as np
@@ -16,6 +18,7 @@ from .base import Expert, Prediction, Record
 from .inputs import Inputs
 
 CHUNK_ROWS = 2048
+SHARPNESS = 3
 
 
 @dataclass(frozen=True)
@@ -29,7 +32,7 @@ class SmootherSettings:
 
 def _sharp_swish(x: Tensor) -> Tensor:
     """Learns edges nearly as well as ReLU and curves nearly as well as SiLU, at ReLU's cost."""
-    return hardswish(3 * x) / 3
+    return hardswish(SHARPNESS * x) * (1 / SHARPNESS)
 
 
 class _Networks(nn.Module):
@@ -43,6 +46,17 @@ class _Networks(nn.Module):
         """`(folds, rows, targets)` predictions."""
         no_anchors = features.columns.new_zeros(self.sizes.members, len(features), 0)
         return self.head(self.body(features, no_anchors, None))
+
+    def streamlined(self) -> "_Networks":
+        """A quicker copy, which has the activation's two factors in its weights."""
+        twin = copy.deepcopy(self)
+        layers = [*twin.body.early, twin.body.last]
+        for layer in layers:
+            layer.bias.data *= SHARPNESS
+        layers[0].weight.data *= SHARPNESS
+        twin.head.weight.data /= SHARPNESS
+        twin.body.activation = partial(hardswish, inplace=True)
+        return twin
 
 
 class Smoother(Expert):
@@ -80,13 +94,17 @@ class Smoother(Expert):
         schedule = Schedule(self.settings.rate, decay, length * self.settings.length)
         trains = folds.trains.T * examples.weight
         train_on_folds(networks, log_error, trains, folds.tests.T * examples.weight, schedule)
-        self.networks = networks.cpu()
+        self._keep(networks)
         return True
+
+    def _keep(self, networks: _Networks) -> None:
+        self.networks = networks.cpu().eval().requires_grad_(False)
+        self._serving = self.networks.streamlined()
 
     def predict(self, inputs: Inputs, fold: np.ndarray | None = None) -> Prediction:
         features = inputs.features.cast(self.networks.head.bias)
         starts = range(0, len(features), CHUNK_ROWS)
-        every = torch.cat([self.networks(features[i : i + CHUNK_ROWS]) for i in starts], 1)
+        every = torch.cat([self._serving(features[i : i + CHUNK_ROWS]) for i in starts], 1)
         location = every.double().numpy(force=True)
         return Prediction(inputs.by_fold(fold, lambda k, rows: location[k, rows]))
 
@@ -100,7 +118,7 @@ class Smoother(Expert):
     @classmethod
     def from_record(cls, record: Record) -> Self:
         expert = cls(SmootherSettings(hidden=tuple(record["hidden"])))
-        expert.networks = _Networks(Sizes(**record["sizes"]), expert.settings.hidden)
-        expert.networks.load_state_dict(record["weights"], assign=True)
-        expert.networks.cpu().eval().requires_grad_(False)
+        networks = _Networks(Sizes(**record["sizes"]), expert.settings.hidden)
+        networks.load_state_dict(record["weights"], assign=True)
+        expert._keep(networks)
         return expert
