@@ -25,7 +25,7 @@ from treeflow_dist import CatBoostFeaturizer, NeuroTreeFeaturizer, TreeFlow, Tre
 from treeflow_dist.data.folds import make_folds
 from treeflow_dist.data.frames import read_frame
 from treeflow_dist.data.schema import Schema
-from treeflow_dist.experts import blend, covariance, posterior
+from treeflow_dist.experts import blend, covariance, linear, posterior
 from treeflow_dist.experts.boosted_trees import BoostedTrees
 from treeflow_dist.experts.inputs import Encoding, Inputs
 from treeflow_dist.experts.kernel import Kernel, KernelSettings
@@ -217,6 +217,19 @@ def test_the_blend_finds_the_best_convex_weights():
     np.testing.assert_allclose(found, best.x, atol=0.03)
 
 
+def test_the_line_is_scikit_learns_ridge_on_each_folds_rows():
+    X, _, e, _ = normals(300)
+    examples = examples_of(X, X[:, 0] - X[:, 1] + e, weight=np.linspace(0, 2, 300))
+    inputs = Inputs(examples.table, Encoding.infer(examples))
+    expert = linear.Linear()
+    assert expert.fit(examples, inputs)
+    found = expert.predict(inputs, examples.folds.tested).location[:, 0]
+    for trains, tests in zip(examples.folds.trains.T, examples.folds.tests.T, strict=True):
+        ridge = Ridge(linear.PENALTY)
+        ridge.fit(inputs.numbers[trains], examples.y[trains, 0], examples.weight[trains])
+        np.testing.assert_allclose(found[tests, 0], ridge.predict(inputs.numbers[tests]), atol=1e-4)
+
+
 def some_covariance():
     torch.manual_seed(0)
     fields = (torch.rand(3), torch.rand(3, 3), torch.randn(3, 2), torch.tensor([0.7, 0.2, 0.1]))
@@ -224,10 +237,10 @@ def some_covariance():
 
 
 def scikit_matrix(points):
-    smooth, rough, linear = (each.numpy() for each in points)
+    smooth, rough, straight = (each.numpy() for each in points)
     matern = 0.7 * kernels.Matern(5**0.5, nu=2.5)(smooth)
     exponential = 0.2 * kernels.Matern(1, nu=0.5)(rough).clip(max=np.exp(-covariance.BLUR))
-    return matern + exponential + kernels.DotProduct()(linear)
+    return matern + exponential + kernels.DotProduct()(straight)
 
 
 def test_the_kernel_solvers_give_a_gaussian_process_mean():
@@ -280,14 +293,14 @@ def test_the_written_out_gradient_is_the_marginal_likelihood_s():
     loss = covariance._surrogate_loss(k, k.points(x), y, torch.ones(1, 30, dtype=bool))
     found = torch.autograd.grad(loss.sum(), fields)
 
-    smooth, rough, linear = k.points(x).take(0)
+    smooth, rough, straight = k.points(x).take(0)
     r, s = (
         torch.cdist(each, each, compute_mode="donot_use_mm_for_euclid_dist")
         for each in (smooth, rough)
     )
     a, b, noise = k.variances[0]
     matern = (1 + r + r**2 / 3) * (-r).exp()
-    matrix = a * matern + b * (-s.clamp(min=covariance.BLUR)).exp() + linear @ linear.T + 1
+    matrix = a * matern + b * (-s.clamp(min=covariance.BLUR)).exp() + straight @ straight.T + 1
     law = torch.distributions.MultivariateNormal(0 * y[0, :, 0], matrix + noise * torch.eye(30))
     expected = torch.autograd.grad(-law.log_prob(y[0, :, 0]), fields)
     torch.testing.assert_close(found, expected, atol=1e-4, rtol=1e-4)

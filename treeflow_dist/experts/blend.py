@@ -15,13 +15,15 @@ from .base import Expert, Hint, Prediction, Record
 from .boosted_trees import BoostedTrees
 from .inputs import Inputs
 from .kernel import Kernel
+from .linear import Linear
 from .neighbours import Neighbours
 from .regressor import Regressor
 from .smoother import Smoother
 from .targets import Link
 
 KINDS: dict[str, type[Expert]] = {
-    expert.kind: expert for expert in (BoostedTrees, Smoother, Kernel, Neighbours, Regressor)
+    expert.kind: expert
+    for expert in (BoostedTrees, Smoother, Kernel, Linear, Neighbours, Regressor)
 }
 
 MIN_GAIN = 0.001  # an expert that lowers the error by less is not worth its time at prediction

@@ -18,6 +18,7 @@ from . import boosters
 
 PRIOR_ROWS = 5  # a level's mean is shrunk as if this many average rows had joined it
 MAX_SHOWN_COLUMNS = 128
+MAX_ONE_HOT = 16  # levels of a category; one with more is given by its levels' effects
 
 
 @dataclass(frozen=True)
@@ -135,6 +136,21 @@ class Inputs:
         """Numbers, and levels as `fold` knows them. That is one fold, or each row's own."""
         effects = self.encoding.effects[np.reshape(fold, (-1, 1)), self.levels.numpy()[rows]]
         return np.concatenate([self.numbers[rows], *effects.transpose(2, 0, 1)], 1)
+
+    def finite(self, fold: int, rows: np.ndarray | slice) -> np.ndarray:
+        """The standardised columns with flags for the missing ones, an indicator for each level of
+        a small category, and the fold's effects of a large one's.
+        """
+        flagged = self.table.numbers.detach().numpy()[:, self.encoding.scaler.flagged]
+        parts = [np.nan_to_num(self.numbers[rows]).clip(-1e3, 1e3), np.isnan(flagged[rows])]
+        codes = self.table.codes.numpy()[rows]
+        levels = self.levels.numpy()[rows]
+        for i, category in enumerate(self.table.schema.categories):
+            if len(category.levels) <= MAX_ONE_HOT:
+                parts.append(codes[:, [i]] == np.arange(len(category.levels)) + 1)
+            else:
+                parts.append(self.encoding.effects[fold, levels[:, i], :-1])
+        return np.concatenate(parts, 1, dtype=float)
 
     def pool(self, fold: int) -> Pool:
         """Every row's `matrix`, for CatBoost."""

@@ -11,8 +11,6 @@ from . import weighted
 from .base import Expert, Prediction, Record
 from .inputs import Inputs
 
-MAX_ONE_HOT = 16  # levels of a category; one with more is given by its levels' effects
-
 
 def check_regressors(experts: Any) -> list[Any]:
     """The `experts` option as a list."""
@@ -29,11 +27,7 @@ def check_regressors(experts: Any) -> list[Any]:
 
 
 class Regressor(Expert):
-    """Clones of a scikit-learn regressor, one for each fold and target.
-
-    They read a matrix of finite numbers: the standardised columns with flags for the missing ones,
-    an indicator for each level of a small category, and the fold's effects of a large one's.
-    """
+    """Clones of a scikit-learn regressor, one for each fold and target, on `Inputs.finite`."""
 
     kind = "regressor"
     concurrent = False
@@ -58,7 +52,7 @@ class Regressor(Expert):
             else:
                 rows = weighted.thinned(weight, random)
                 options = {}
-            x = _matrix(inputs, k, rows)
+            x = inputs.finite(k, rows)
             self.clones.append([self._clone(examples.seed) for _ in examples.y.T])
             for each, y in zip(self.clones[k], examples.y[rows].T, strict=True):
                 each.fit(x, y, **options)
@@ -73,7 +67,7 @@ class Regressor(Expert):
 
     def predict(self, inputs: Inputs, fold: np.ndarray | None = None) -> Prediction:
         def predict(k: int, rows: np.ndarray | slice) -> np.ndarray:
-            x = _matrix(inputs, k, rows)
+            x = inputs.finite(k, rows)
             return np.stack([np.reshape(each.predict(x), len(x)) for each in self.clones[k]], 1)
 
         location = inputs.by_fold(fold, predict).astype(float)
@@ -90,17 +84,3 @@ class Regressor(Expert):
         expert = cls(record["estimator"], record["label"])
         expert.clones = record["clones"]
         return expert
-
-
-def _matrix(inputs: Inputs, fold: int, rows: np.ndarray | slice) -> np.ndarray:
-    encoding = inputs.encoding
-    numbers = np.nan_to_num(inputs.numbers[rows]).clip(-1e3, 1e3)
-    parts = [numbers, inputs.table.numbers[:, encoding.scaler.flagged].isnan().numpy()[rows]]
-    codes = inputs.table.codes.numpy()[rows]
-    levels = inputs.levels.numpy()[rows]
-    for i, category in enumerate(inputs.table.schema.categories):
-        if len(category.levels) <= MAX_ONE_HOT:
-            parts.append(codes[:, [i]] == np.arange(len(category.levels)) + 1)
-        else:
-            parts.append(encoding.effects[fold, levels[:, i], :-1])
-    return np.concatenate(parts, 1, dtype=float)

@@ -16,6 +16,7 @@ from ..experts.blend import Blend
 from ..experts.boosted_trees import BoostedTrees
 from ..experts.inputs import Encoding, Inputs
 from ..experts.kernel import Kernel, KernelSettings
+from ..experts.linear import Linear
 from ..experts.neighbours import Neighbours
 from ..experts.regressor import Regressor, check_regressors
 from ..experts.smoother import Smoother
@@ -38,7 +39,7 @@ class CatBoostFeaturizer(Featurizer):
         depth: Their depth; by default 4 or 5, by the number of rows.
         anchors: Whether to fit any experts.
         boosted: Whether the experts include boosted trees.
-        smooth: Whether they include small networks.
+        smooth: Whether they include small networks and a linear model.
         kernel: Whether they include kernel regression.
         neighbours: Whether the model may keep the fitted rows, to consult the nearest ones and to
             centre the kernel on them. It then holds their features and targets.
@@ -116,6 +117,7 @@ class CatBoostFeaturizer(Featurizer):
             (self.boosted, BoostedTrees()),
             (self.smooth, Smoother()),
             (self.kernel, Kernel(KernelSettings(keep_rows=self.neighbours))),
+            (self.smooth, Linear()),
             (self.neighbours, Neighbours()),
         ]
         own = [Regressor(each, f"experts[{i}]") for i, each in enumerate(self.experts)]
