@@ -25,7 +25,7 @@ from benchmarks.peers import quantile_forest
 from benchmarks.protocols import Split
 from benchmarks.quantile_peers import NINETEEN
 from benchmarks.scale import generate
-from treeflow_dist import NeuroTree, TreeFlow, explain, scoring
+from treeflow_dist import CatBoostFeaturizer, NeuroTree, TreeFlow, explain, scoring
 
 SIZES = (2_000, 20_000)  # training rows: a usual table, and ten times it
 QUERY_ROWS = 100_000
@@ -69,8 +69,14 @@ def treeflow(split):
     return TreeFlow().fit(split.X, split.y, progress=False)
 
 
+def trees_only(split):
+    featurizer = CatBoostFeaturizer(smooth=False, kernel=False)
+    return TreeFlow(featurizer).fit(split.X, split.y, progress=False)
+
+
 METHODS = {
     "TreeFlow": treeflow,
+    "Trees only": trees_only,
     "quantile-forest": quantile_peers.quantile_forest,
     "LightGBM": quantile_peers.lightgbm,
     "LightGBMLSS": quantile_peers.spline_flow,
@@ -89,13 +95,13 @@ def warm_up(method):
     METHODS[method](stones(200))
 
 
-def peers(methods=("TreeFlow", "quantile-forest", "LightGBM")):
+def peers(methods=("TreeFlow", "Trees only", "quantile-forest", "LightGBM")):
     def fit(method, rows):
         return fitted(method, rows)[1]
 
     def quantiles(method, rows, X):
         model = fitted(method, rows)[0]
-        if method == "TreeFlow":
+        if isinstance(model, TreeFlow):
             return seconds(lambda: model(X).quantiles(NINETEEN))
         return seconds(lambda: model(X, NINETEEN))
 
@@ -119,7 +125,7 @@ def large_fit():
     def fit(method):
         return fitted(method, 100_000, generated)[1]
 
-    for method in ("TreeFlow", "LightGBM"):
+    for method in ("TreeFlow", "Trees only", "LightGBM"):
         yield "peers", "100,000 × 20 generated: fit", method, partial(fit, method)
 
 
@@ -198,33 +204,40 @@ def pyro_jobs(predict, y):
 def likelihood():
     split = stones(SIZES[0])
 
-    def counts(y):
-        return np.random.default_rng(0).poisson(10 ** (y - 3)).astype(float)
+    def target(y, kind):
+        random = np.random.default_rng(0)
+        draws = {
+            "real values": y,
+            "counts": random.poisson(10 ** (y - 3)),
+            "counts tighter than a Poisson's": random.binomial(10, y / 5),
+        }
+        return draws[kind].astype(float)
 
     @cache
-    def count_model():
+    def count_model(kind):
         model = TreeFlow(support=constraints.nonnegative_integer)
-        return model.fit(split.X, counts(split.y), progress=False)
+        return model.fit(split.X, target(split.y, kind), progress=False)
 
-    def measure(job, rows, counted, parametric):
-        model = count_model() if counted else fitted("TreeFlow", SIZES[0])[0]
+    def measure(job, rows, kind, parametric):
+        model = count_model(kind) if "counts" in kind else fitted("TreeFlow", SIZES[0])[0]
         d = model(split.X_test[:rows])
-        y = counts(split.y_test[:rows]) if counted else split.y_test[:rows]
+        y = torch.tensor(target(split.y_test[:rows], kind))
         mean = d.mean
         logits = (mean / 10).log()
 
         def standard(shift):
-            if counted:
+            if "counts" in kind:
                 return dist.NegativeBinomial(10.0, logits=logits + shift)
             return dist.StudentT(5.0, mean + shift, 0.04)
 
-        return seconds(pyro_jobs(standard if parametric else d.shift, torch.tensor(y))[job])
+        return seconds(pyro_jobs(standard if parametric else d.shift, y)[job])
 
-    for counted, kind in ((False, "real values"), (True, "counts")):
-        for job, rows in (("SVI step", 1000), ("NUTS gradient", 1000), ("NUTS gradient", 10_000)):
-            name = f"{job}, {rows:,} {kind}"
-            for parametric, column in ((False, "`d.shift`"), (True, "Parametric")):
-                yield "likelihood", name, column, partial(measure, job, rows, counted, parametric)
+    jobs = (("SVI step", 1000), ("NUTS gradient", 1000), ("NUTS gradient", 10_000))
+    cases = [(*job, kind) for kind in ("real values", "counts") for job in jobs]
+    for job, rows, kind in [*cases, (*jobs[1], "counts tighter than a Poisson's")]:
+        name = f"{job}, {rows:,} {kind}"
+        for parametric, column in ((False, "`d.shift`"), (True, "Parametric")):
+            yield "likelihood", name, column, partial(measure, job, rows, kind, parametric)
 
 
 def features():

@@ -9,6 +9,7 @@ import pytest
 import torch
 from problems import VARIANTS, fitted
 from scipy import stats
+from torch.autograd import forward_ad
 from torch.testing import assert_close
 
 from treeflow_dist import TreeFlow, TreeFlowDistribution
@@ -261,6 +262,22 @@ def test_a_shift_is_twice_differentiable(name):
     assert d.shift(torch.zeros(3, 1)).crps(y).shape == (3, 4)
     expected = torch.autograd.grad(results(delta)[0].sum(), delta)[0]
     assert_close(torch.func.grad(lambda each: d.shift(each).log_prob(y).sum())(delta), expected)
+
+
+@pytest.mark.parametrize("name", ["default", "positive", "counts", "tight"])
+def test_a_distribution_serves_every_autograd_mode_in_turn(name):
+    model, rows = fitted(name)
+    d = model(np.repeat(rows, 100, 0))
+    y = d.icdf(0.6)
+    with torch.inference_mode():
+        d.shift(0.2).log_prob(y)
+    delta = torch.full((400,), 0.2, dtype=torch.float64, requires_grad=True)
+    for _ in range(2):
+        (expected,) = torch.autograd.grad(d.shift(delta).log_prob(y).sum(), delta)
+    with forward_ad.dual_level():
+        dual = forward_ad.make_dual(delta.detach(), torch.ones_like(delta))
+        found = forward_ad.unpack_dual(d.shift(dual).log_prob(y)).tangent
+    assert_close(found, expected, rtol=1e-3, atol=1e-3)
 
 
 @pytest.mark.parametrize("query", ["log_prob", "cdf", "crps", "mean", "icdf", "rsample"])

@@ -54,6 +54,12 @@ def test_a_released_file_predicts_as_it_did_and_can_be_saved_again(name, tmp_pat
             np.testing.assert_allclose(found, EXPECTED[name][query], atol=1e-3, err_msg=query)
 
 
+def test_the_mean_of_released_counts_follows_a_shift():
+    d = TreeFlow.load(FOLDER / "counts.treeflow")(ROWS[NEW])
+    wanted = torch.tensor(np.geomspace(0.01, 10_000, 13))[:, None]
+    np.testing.assert_allclose(d.shift((wanted / d.mean).log()).mean / wanted, 1, rtol=0.01)
+
+
 def test_a_released_file_with_every_default():
     X, y = shop(100)
     model = TreeFlow.load(FOLDER / "defaults.treeflow")

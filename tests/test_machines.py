@@ -111,3 +111,12 @@ def test_fitting_on_cuda():
     model = TreeFlow().fit(*sloped(1500)[:2], device="cuda")
     assert model(X).mean.is_cuda
     assert nll(model, X, Y) == pytest.approx(nll(sloped_model(), X, Y), abs=0.02)
+
+
+def test_the_defaults_do_not_import_torchs_compiler():
+    script = (
+        "import sys, torch, treeflow_dist; x = torch.randn(100, 2);"
+        "treeflow_dist.TreeFlow(max_steps=2).fit(x, x.sum(1))(x).mean;"
+        "assert 'torch._dynamo' not in sys.modules"
+    )
+    subprocess.run([sys.executable, "-c", script], check=True)

@@ -15,7 +15,7 @@ from torch import Tensor
 from ..nn.soap import Soap
 
 MIN_NOISE = 1e-7  # a variance that keeps every Cholesky factor finite
-CHUNK_ENTRIES = 2**16  # of a matrix, that fit in the cache
+CHUNK_ENTRIES = 2**17  # of a matrix, that fit in the cache
 BLUR = 1e-4  # the least distance, since a root magnifies the rounding errors of equal points
 HUBER = 2.0  # standard deviations, past which a residual counts linearly
 

@@ -24,7 +24,9 @@ class Linear(Expert):
     slopes: np.ndarray  # `(folds, inputs, targets)`
 
     def fit(self, examples: Examples, inputs: Inputs) -> bool:
-        if _design(inputs, 0, slice(1)).shape[1] > MAX_WIDTH:
+        # Folds that move on through time reward a line that mistakes a step for a trend.
+        is_timeline = len(examples.folds.serving) < examples.folds.count
+        if is_timeline or _design(inputs, 0, slice(1)).shape[1] > MAX_WIDTH:
             return False
         rows = weighted.sample(examples.weight, MAX_ROWS, np.random.default_rng(examples.seed))
         slopes = []

@@ -52,7 +52,7 @@ class _Steps:
         for end, before, after in self.march(v, guarded):  # noqa: B007
             if with_log_det:
                 ratio = hyperbolic.cosh_from_sinh(before).div_(hyperbolic.cosh_from_sinh(after))
-                log_cosh_ratio += ratio.log_()
+                log_cosh_ratio = log_cosh_ratio + ratio.log_()
         return end, log_cosh_ratio
 
 
@@ -181,8 +181,9 @@ class StagedTransform(FreeFormJacobianTransform):
         parameters, last_centre, last_b = self._chain
         steps = self._fixed_steps
         x = x if x.shape == last_b.shape else torch.broadcast_tensors(x, last_b)[0]
-        if steps is None or x.requires_grad:
+        if any(each.requires_grad for each in (x, *parameters)) or torch.jit.is_tracing():
             end, log_cosh_ratio, *_ = _Solve.apply(steps, x, *parameters)
         else:
-            end, log_cosh_ratio = _guarded_if_needed(partial(steps.solve, x, with_log_det), x)
+            solve = (steps or _Steps(*parameters)).solve
+            end, log_cosh_ratio = _guarded_if_needed(partial(solve, x, with_log_det), x)
         return torch.addcdiv(last_centre, end, last_b), log_cosh_ratio

@@ -9,7 +9,26 @@ from torch import Tensor, nn
 State = dict[str, Any]
 
 
-class Soap(torch.optim.Optimizer):
+class Uncompiled(torch.optim.Optimizer):
+    """Replaces two methods that import torch's compiler, which takes as long as a small fit."""
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        params = param_group["params"]
+        listed = [params] if isinstance(params, Tensor) else list(params)
+        self.param_groups.append(self.defaults | param_group | {"params": listed, "step": 0})
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        for parameter in self._parameters():
+            if set_to_none:
+                parameter.grad = None
+            elif parameter.grad is not None:
+                parameter.grad = torch.zeros_like(parameter)
+
+    def _parameters(self) -> list[Tensor]:
+        return [parameter for group in self.param_groups for parameter in group["params"]]
+
+
+class Soap(Uncompiled):
     """AdamW, run in the eigenbases of the covariances of each matrix's gradient.
 
     This is SOAP (Vyas et al., 2024, https://arxiv.org/abs/2409.11321), with three changes. The
@@ -61,20 +80,6 @@ class Soap(torch.optim.Optimizer):
         }
         super().__init__(params, defaults)
 
-    # The inherited forms of the next two methods import torch's compiler, which takes as long as
-    # training on a small table does.
-    def add_param_group(self, param_group: dict[str, Any]) -> None:
-        params = param_group["params"]
-        listed = [params] if isinstance(params, Tensor) else list(params)
-        self.param_groups.append(self.defaults | param_group | {"params": listed, "step": 0})
-
-    def zero_grad(self, set_to_none: bool = True) -> None:
-        for parameter in self._parameters():
-            if set_to_none:
-                parameter.grad = None
-            elif parameter.grad is not None:
-                parameter.grad = torch.zeros_like(parameter)
-
     @torch.no_grad()
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Update the parameters. One without a gradient is taken to have a gradient of zero."""
@@ -85,9 +90,6 @@ class Soap(torch.optim.Optimizer):
             if group["params"]:
                 self._update(group)
         return loss
-
-    def _parameters(self) -> list[Tensor]:
-        return [parameter for group in self.param_groups for parameter in group["params"]]
 
     def _clip(self) -> None:
         grads = [each.grad for each in self._parameters() if each.grad is not None]

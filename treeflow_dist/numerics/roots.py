@@ -6,7 +6,7 @@ from math import inf
 import torch
 from torch import Tensor
 
-from .tensors import can_read
+from .tensors import can_read, is_eager
 
 MAX_ITERATIONS = 60
 MAX_STEP = 2.0
@@ -20,11 +20,14 @@ def increasing_root(gap: Callable[[Tensor], Tensor], start: Tensor) -> Tensor:
     The result is twice differentiable in whatever the function depends on.
     """
     with torch.no_grad():
-        root, left = _search(gap, start.detach())
-    if not torch.is_grad_enabled() or not (first := gap(root)).requires_grad:
+        root, left = (each.detach() for each in _search(gap, start.detach()))
+    if is_eager() and not torch.is_grad_enabled():
+        return root
+    first = gap(root)
+    if is_eager() and not first.requires_grad:
         return root
     with torch.no_grad():
-        slope = ((gap(root + PROBE) - left) / PROBE).clamp(min=1e-9)
+        slope = ((gap(root + PROBE).detach() - left) / PROBE).clamp(min=1e-9)
     # These steps have no length, and each makes one more order of the derivatives right.
     root = root - (first - first.detach()) / slope
     second = gap(root)

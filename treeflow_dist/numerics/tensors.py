@@ -3,6 +3,7 @@
 import numpy as np
 import torch
 from torch import Size, Tensor
+from torch.autograd import forward_ad
 
 
 def broadcast(*shapes: Size) -> Size:
@@ -29,8 +30,13 @@ def align(rows: Tensor, dims: int) -> Tensor:
 
 
 def is_eager() -> bool:
-    """Whether operations simply run, and are not traced or transformed by `torch.func`."""
-    return not (torch.jit.is_tracing() or torch._C._are_functorch_transforms_active())
+    """Whether operations simply run: untraced, uncompiled, and with no tangents to carry."""
+    return not (
+        torch.compiler.is_compiling()
+        or torch.jit.is_tracing()
+        or torch._C._are_functorch_transforms_active()
+        or forward_ad._current_level >= 0
+    )
 
 
 def can_read(values: Tensor) -> bool:

@@ -13,6 +13,7 @@ from torch import Tensor
 from ...data.observations import effective_rows
 from ...distributions.scalar import Scores
 from ...flows.calibration import POSITIONS, Calibration
+from ...nn.soap import Uncompiled
 from ...numerics import normal
 from ...numerics.normal import FAR
 from .balance import Balance
@@ -127,8 +128,12 @@ def fit_calibration(evidence: Evidence, balance: Balance | None = None) -> Calib
         return build()[0]
 
 
+class _Lbfgs(Uncompiled, torch.optim.LBFGS):
+    pass
+
+
 def _minimise(loss: Callable[[], Tensor], parameters: list[Tensor]) -> None:
-    optimizer = torch.optim.LBFGS(
+    optimizer = _Lbfgs(
         parameters,
         max_iter=80,
         tolerance_change=1e-3,
