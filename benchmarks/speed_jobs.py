@@ -48,6 +48,11 @@ def seconds(job):
     return median(times)
 
 
+def in_turns(*jobs):
+    """The times of quick jobs that take turns, so that a slow spell of the machine hits all."""
+    return np.median([list(map(seconds, jobs)) for _ in range(7)], 0)
+
+
 @cache
 def stones(rows):
     """Diamonds' log prices. The grades are numbered, so that every library reads one table."""
@@ -196,6 +201,7 @@ def pyro_jobs(predict, y):
     pyro.clear_param_store()
     guide = autoguide.AutoNormal(program, init_loc_fn=autoguide.init_to_mean, init_scale=0.01)
     svi = pyro.infer.SVI(program, guide, pyro.optim.Adam({"lr": 0.0}), pyro.infer.Trace_ELBO())
+    svi.step()  # the first one imports torch's compiler
     potential = pyro.infer.mcmc.util.initialize_model(program)[1]
     gradient = partial(pyro.ops.integrator.potential_grad, potential, {"shift": torch.tensor(0.01)})
     return {"SVI step": svi.step, "NUTS gradient": gradient}
@@ -218,7 +224,8 @@ def likelihood():
         model = TreeFlow(support=constraints.nonnegative_integer)
         return model.fit(split.X, target(split.y, kind), progress=False)
 
-    def measure(job, rows, kind, parametric):
+    @cache
+    def both(job, rows, kind):
         model = count_model(kind) if "counts" in kind else fitted("TreeFlow", SIZES[0])[0]
         d = model(split.X_test[:rows])
         y = torch.tensor(target(split.y_test[:rows], kind))
@@ -230,7 +237,10 @@ def likelihood():
                 return dist.NegativeBinomial(10.0, logits=logits + shift)
             return dist.StudentT(5.0, mean + shift, 0.04)
 
-        return seconds(pyro_jobs(standard if parametric else d.shift, y)[job])
+        return in_turns(*(pyro_jobs(each, y)[job] for each in (d.shift, standard)))
+
+    def measure(job, rows, kind, parametric):
+        return both(job, rows, kind)[parametric]
 
     jobs = (("SVI step", 1000), ("NUTS gradient", 1000), ("NUTS gradient", 10_000))
     cases = [(*job, kind) for kind in ("real values", "counts") for job in jobs]

@@ -64,8 +64,9 @@ class RowDistribution(TorchDistribution):
         return self._target.names
 
     def expand(self, batch_shape: Any, _instance: Any = None) -> Self:
-        batch_shape = torch.empty(()).expand(self.batch_shape).expand(batch_shape).shape
-        return self._copy(self._law, self._terms, batch_shape)
+        if Size(batch_shape) != self.batch_shape:
+            batch_shape = torch.empty(()).expand(self.batch_shape).expand(batch_shape).shape
+        return self._copy(self._law, self._terms, Size(batch_shape))
 
     def __getitem__(self, index: Any) -> Self:
         """The distributions of some rows. Indexes work as on a tensor of the batch shape."""

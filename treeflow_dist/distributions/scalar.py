@@ -110,9 +110,8 @@ class ScoredLaw(ScalarLaw):
         return start, end
 
     def log_prob(self, y: Tensor) -> Tensor:
-        finite = y.isfinite()
-        log_density = self.evaluate(torch.where(finite, y, 0), with_density=True)[1]
-        return torch.where(finite, log_density, impossible(y))
+        safe = y.nan_to_num(0, 0, 0)
+        return torch.where(safe == y, self.evaluate(safe, with_density=True)[1], impossible(y))
 
     def log_mass(self, low: Tensor, high: Tensor) -> Tensor:
         return log_mass_between(*self.ends(low, high))
@@ -186,7 +185,8 @@ class Mapped(ScoredLaw):
     ) -> tuple[Tensor, Tensor]:
         x, log_slope = self.bijection.to_base(y, strict)
         z, log_density = self.base.evaluate(x, strict, with_density)
-        return z, log_density + log_slope if with_density else z
+        is_level = isinstance(log_slope, float) and not log_slope
+        return z, log_density + log_slope if with_density and not is_level else log_density
 
     def quantile(self, z: Tensor) -> Tensor:
         return self.bijection.from_base(self.base.quantile(z))

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import silu
 
-from ..numerics.hyperbolic import asinh
+from ..numerics.hyperbolic import asinh, cosh_from_sinh
 from ..numerics.robust import KNEE, compress
 from ..numerics.tensors import align, clip, grid, is_eager
 from .contract import Law
@@ -44,8 +44,7 @@ class ExactLaw(Law):
         if not with_log_det:
             return flow.stages(compressed) * flow.tail, flow.log_slope
         end, log_det = flow.stages.call_and_ladj(compressed)
-        log_det = torch.sub(log_det + flow.log_slope, (scaled * scaled).log1p(), alpha=0.5)
-        return end * flow.tail, log_det
+        return end * flow.tail, log_det + flow.log_slope - cosh_from_sinh(scaled).log()
 
     def from_normal(self, z: Tensor) -> Tensor:
         flow = self._flow(z)

@@ -39,12 +39,13 @@ class _Steps:
             v = (u - inner).add_(hyperbolic.asinh(after)) if guarded else hyperbolic.asinh(after)
             yield v, before, after
 
-    def trace(self, v: Tensor, guarded: bool) -> tuple[Tensor, ...]:
+    def trace(self, v: Tensor, with_inputs: bool, guarded: bool) -> tuple[Tensor, ...]:
         """The end, then stacks of the stages' inputs, and their sinh and cosh before and after."""
         outputs, before, after = zip(*self.march(v, guarded), strict=True)
         sinh = torch.stack([*before, *after])
         cosh = hyperbolic.cosh_from_sinh(sinh)
-        return outputs[-1], torch.stack([v, *outputs[:-1]]), sinh, cosh
+        inputs = torch.stack([v, *outputs[:-1]]) if with_inputs else v.new_empty(0)
+        return outputs[-1], inputs, sinh, cosh
 
     def solve(self, v: Tensor, with_log_det: bool, guarded: bool) -> tuple[Tensor, Tensor]:
         """As `_Solve` does, but with nothing to keep, so that the work stays in the cache."""
@@ -70,8 +71,9 @@ class _Solve(torch.autograd.Function):
 
     @staticmethod
     def forward(steps: _Steps | None, v: Tensor, *parameters: Tensor) -> tuple[Tensor, ...]:
-        steps = steps or _Steps(*(each.detach() for each in parameters))
-        end, starts, sinh, cosh = _guarded_if_needed(partial(steps.trace, v.detach()), v)
+        trace = (steps or _Steps(*(each.detach() for each in parameters))).trace
+        # Only the parameters' gradients need the inputs, and fixed steps have none.
+        end, starts, sinh, cosh = _guarded_if_needed(partial(trace, v.detach(), steps is None), v)
         return end, torch.div(*cosh.chunk(2)).log_().sum(0), starts, sinh, cosh
 
     @staticmethod
@@ -87,7 +89,7 @@ class _Solve(torch.autograd.Function):
             torch.zeros_like(v) if grad is None else grad for grad in output_grads[:2]
         )
         if torch.is_grad_enabled():  # a second derivative needs the trace to depend on the inputs
-            _, starts, sinh, cosh = _Steps(*parameters).trace(v, guarded=True)
+            _, starts, sinh, cosh = _Steps(*parameters).trace(v, True, guarded=True)
         slope, _, gain, _ = parameters
         cosh_before, cosh_after = cosh.chunk(2)
         grad_before, grad_after = (sinh / cosh * grad_log).chunk(2)
