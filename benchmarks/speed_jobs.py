@@ -50,7 +50,7 @@ def seconds(job):
 
 def in_turns(*jobs):
     """The times of quick jobs that take turns, so that a slow spell of the machine hits all."""
-    return np.median([list(map(seconds, jobs)) for _ in range(7)], 0)
+    return np.median([list(map(seconds, jobs)) for _ in range(7)], 0).tolist()
 
 
 @cache

@@ -66,6 +66,11 @@ class Features:
         kept = len(self.shape)
         return self.map(lambda t: t[(*index, *[slice(None)] * (t.dim() - kept))])
 
+    def __setitem__(self, rows: slice, features: "Features") -> None:
+        for name, values in vars(self).items():
+            if values is not None:
+                values[rows] = getattr(features, name)
+
     def to(self, device: torch.device | str) -> "Features":
         return self.map(lambda t: t.to(device))
 

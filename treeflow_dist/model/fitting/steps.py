@@ -103,22 +103,28 @@ def _out_of_fold(
     featurizer: Featurizer, fitted: Fitted, data: Observations, folds: Folds, options: Options
 ) -> tuple[Features, Fitted]:
     """Every row's features from its own fold, and `fitted` with a memory of those folds."""
-    chunks = []
+    whole: Features | None = None
     keys = []
     structure = fitted.structure
 
     def featurize(rows: slice, table: Table) -> Table:
+        nonlocal whole
         shown = structure.hide(table)
         with torch.no_grad():
             features = featurizer(shown, folds.tested[rows])
         features = replace(structure.with_monotone(features, table), variance=None)
-        chunks.append(features.cast(options.like))
+        features = features.cast(options.like)
+        # Filled in place, since joining the chunks would hold every row twice.
+        if whole is None:
+            whole = features.map(lambda each: each.new_empty(len(data), *each.shape[1:]))
+        whole[rows] = features
         keys.append(keys_of(shown))
         return shown
 
     digest = fingerprint(featurize(*each) for each in encode_in_chunks(fitted.schema, data.frame))
     memory = ranks.on_all_shards((digest, np.concatenate(keys), folds.tested), Memory.of)
-    features = _with_known_terms(Features.concatenate(chunks), fitted, data)
+    assert whole is not None
+    features = _with_known_terms(whole, fitted, data)
     return features, replace(fitted, memory=memory)
 
 
