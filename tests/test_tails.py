@@ -13,6 +13,8 @@ from treeflow_dist import Recipe, TreeFlow
 from treeflow_dist.data.ties import Ties
 from treeflow_dist.distributions.scalar import Scores
 from treeflow_dist.flows.calibration import POSITIONS, Calibration
+from treeflow_dist.model.fitting import calibrating
+from treeflow_dist.model.fitting.balance import Balance
 from treeflow_dist.model.fitting.calibrating import Evidence, fit_calibration
 
 NORMAL_CRPS = 0.42  # the median for a standard normal that is predicted exactly
@@ -209,3 +211,24 @@ def test_sentinels_with_a_tiny_weight_do_no_harm():
     assert d.crps(y_new).median() < 1.05 * NORMAL_CRPS
     assert d.stddev.mean() < 1.1
     assert 0.87 < covered(d, y_new) < 0.93
+
+
+def test_a_balance_of_rows_that_all_lie_on_their_medians_is_easily_met():
+    x = np.random.default_rng(0).integers(4, size=(600, 1)).astype(float)
+    y = torch.tensor(x[:, 0] ** 2)
+    model = lean().fit(x, y)
+    d = model(x)
+    assert torch.equal(d.icdf(0.5), y)
+    balance = Balance.of(d, y, torch.ones(600))
+    assert not balance.seen.any()
+    # A slope at which about one row in a million would leave its tie.
+    scores = d.flow_scores(y, y)
+    nearest = torch.minimum(-scores.low, scores.high).min().item()
+    assert balance.penalty(Calibration.straight(4.75 / nearest, 1)) < 1
+    torch.testing.assert_close(d.mean, y, atol=0.05, rtol=0)
+
+
+def test_a_search_that_overflows_keeps_its_start():
+    x = torch.ones(1, dtype=torch.float64, requires_grad=True)
+    calibrating._minimise(lambda: (1000 * x).exp().sum(), [x])
+    assert x.item() == 1

@@ -27,11 +27,14 @@ class Balance:
     Attributes:
         seen: `(2,)` weighted totals over the rows.
         profile: `(2, cells)` totals of the same, were each row's score in that cell of `EDGES`.
+        negligible: A total that matters to nobody. Where every row lies on its median, as ties
+            can, the implied totals need only be as small as this.
     """
 
     seen: Tensor
     profile: Tensor
     rows: int
+    negligible: float
 
     @classmethod
     def of(cls, d: TreeFlowDistribution, y: Tensor, weight: Tensor) -> "Balance":
@@ -43,19 +46,21 @@ class Balance:
         # A few rows give the profile its shape, and all rows give it its size.
         widths = (high - low + (high - low).mean() + 1e-300) * weight
         profile = _sides(values - median[some]) @ weight[some] * (widths.sum() / widths[some].sum())
-        return cls((_sides(y - median) @ weight).cpu(), profile.cpu(), len(y))
+        negligible = 0.01 * float((y - y.mean()).abs().mean() * weight.mean())
+        return cls((_sides(y - median) @ weight).cpu(), profile.cpu(), len(y), negligible)
 
     @staticmethod
     def total(parts: list["Balance"]) -> "Balance":
         seen = torch.stack([part.seen for part in parts]).sum(0)
         profile = torch.stack([part.profile for part in parts]).sum(0)
-        return Balance(seen, profile, sum(part.rows for part in parts))
+        negligible = max(part.negligible for part in parts)
+        return Balance(seen, profile, sum(part.rows for part in parts), negligible)
 
     def penalty(self, calibration: Calibration) -> Tensor:
         scores = calibration(EDGES)[0]
         implied = self.profile @ normal.log_mass(scores[:-1], scores[1:]).exp()
         # The lighter side matters only as far as it moves the mean.
-        floor = self.seen.sum() / 4 + 1e-300
+        floor = (self.seen.sum() / 4).clamp(min=self.negligible) + 1e-300
         errors = ((implied + floor) / (self.seen + floor)).log()
         # With few rows the law must be wider than they are.
         return ((errors.abs() - SLACK - 10 / self.rows).relu() / TOLERANCE).square().sum() / 2

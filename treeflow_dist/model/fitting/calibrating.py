@@ -147,7 +147,12 @@ def _minimise(loss: Callable[[], Tensor], parameters: list[Tensor]) -> None:
         total.backward()
         return total
 
+    start = [each.detach().clone() for each in parameters]
     optimizer.step(closure)
+    # A line search that meets an overflow ends in NaN.
+    if not all(each.isfinite().all() for each in parameters):
+        for each, value in zip(parameters, start, strict=True):
+            each.data.copy_(value)
 
 
 def rescaled(calibration: Calibration, evidence: Evidence) -> Calibration:
