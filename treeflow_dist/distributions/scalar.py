@@ -185,8 +185,7 @@ class Mapped(ScoredLaw):
     ) -> tuple[Tensor, Tensor]:
         x, log_slope = self.bijection.to_base(y, strict)
         z, log_density = self.base.evaluate(x, strict, with_density)
-        is_level = isinstance(log_slope, float) and not log_slope
-        return z, log_density + log_slope if with_density and not is_level else log_density
+        return z, log_density + log_slope if with_density else z
 
     def quantile(self, z: Tensor) -> Tensor:
         return self.bijection.from_base(self.base.quantile(z))

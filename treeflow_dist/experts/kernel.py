@@ -177,7 +177,7 @@ class Kernel(Expert):
             return _Regression(covariance, means, x[np.stack(cells)], torch.stack(solutions))
 
         means, cells = _cells(place, settings.cell_rows)
-        overall = solve(covariance, points, y, weights) if whole else None
+        overall = (points, solve(covariance, points, y, weights)) if whole else None
 
         @cache
         def fit_cell(cell: int, sparse: bool) -> tuple[Tensor, Tensor]:
@@ -193,9 +193,8 @@ class Kernel(Expert):
             own = points.take(rows), y[rows], weights[:, rows]
             if sparse:
                 return centres, solve_sparse(covariance, *own, basis, used)
-            solution = solve(covariance, *own) if overall is None else overall
-            flat = solution.transpose(0, 1).flatten(1)
-            values = covariance.times(basis, own[0] if overall is None else points, flat)
+            solved, solution = overall or (own[0], solve(covariance, *own))
+            values = covariance.times(basis, solved, solution.transpose(0, 1).flatten(1))
             values = values.unflatten(1, (len(weights), -1)).transpose(0, 1)
             return centres, interpolate(covariance, basis, values, used)
 

@@ -14,7 +14,7 @@ def solve(covariance: Covariance, points: Points, y: Tensor, weights: np.ndarray
     for solution, weight in zip(coefficients, torch.from_numpy(weights), strict=True):
         rows = weight.nonzero()[:, 0]
         own = matrix[rows[:, None], rows]
-        own.diagonal().mul_(1 + 1e-12).add_(covariance.noise / weight[rows].clamp(1e-30, 100))
+        own.diagonal().mul_(1 + 1e-12).add_(_noise(covariance, weight[rows]))
         solution[rows] = torch.cholesky_solve(y[rows], torch.linalg.cholesky(own))
     return coefficients
 
@@ -30,8 +30,7 @@ def solve_sparse(
     """`(sets, centres, targets)` coefficients of the posterior mean, when what the centres leave
     open of each row counts as noise. This is FITC (Snelson and Ghahramani, 2006).
     """
-    among = covariance(centres, centres)
-    among.diagonal().mul_(1 + 1e-9).add_(MIN_NOISE)
+    among = _among(covariance, centres)
     between = covariance(centres, points)
     variances = covariance.diagonal(points)
     coefficients = y.new_zeros(*used.shape, y.shape[1])
@@ -40,7 +39,7 @@ def solve_sparse(
         factor = torch.linalg.cholesky(among[chosen][:, chosen])
         whitened = torch.linalg.solve_triangular(factor, between[chosen][:, rows], upper=False)
         left_open = (variances[rows] - whitened.square().sum(0)).clamp(min=0)
-        weighed = whitened / (covariance.noise / weight[rows].clamp(1e-30, 100) + left_open)
+        weighed = whitened / (_noise(covariance, weight[rows]) + left_open)
         precision = weighed @ whitened.T
         precision.diagonal().mul_(1 + 1e-12).add_(1)
         mean = torch.cholesky_solve(weighed @ y[rows], torch.linalg.cholesky(precision))
@@ -50,10 +49,20 @@ def solve_sparse(
 
 def interpolate(covariance: Covariance, centres: Points, values: Tensor, used: Tensor) -> Tensor:
     """`(sets, centres, targets)` coefficients that give `values` at the centres that a set uses."""
-    matrix = covariance(centres, centres)
-    matrix.diagonal().mul_(1 + 1e-9).add_(MIN_NOISE)
+    matrix = _among(covariance, centres)
     coefficients = values.new_zeros(values.shape)
     for solution, wanted, chosen in zip(coefficients, values, used, strict=True):
         factor = torch.linalg.cholesky(matrix[chosen][:, chosen])
         solution[chosen] = torch.cholesky_solve(wanted[chosen], factor)
     return coefficients
+
+
+def _noise(covariance: Covariance, weight: Tensor) -> Tensor:
+    return covariance.noise / weight.clamp(1e-30, 100)
+
+
+def _among(covariance: Covariance, centres: Points) -> Tensor:
+    """The centres' matrix, with enough on its diagonal for a Cholesky factor."""
+    matrix = covariance(centres, centres)
+    matrix.diagonal().mul_(1 + 1e-9).add_(MIN_NOISE)
+    return matrix

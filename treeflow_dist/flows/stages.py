@@ -26,7 +26,6 @@ class _Steps:
     """Each stage as `v ← asinh(gain · sinh(slope · v + offset) + beta)`."""
 
     def __init__(self, *parameters: Tensor) -> None:
-        self.parameters = parameters
         self.each = list(zip(*(each.unbind() for each in parameters), strict=True))
 
     def march(self, v: Tensor, guarded: bool) -> Iterator[tuple[Tensor, Tensor, Tensor]]:

@@ -43,9 +43,10 @@ class Batch:
         cls, target: Target, features: Features, low: np.ndarray, high: np.ndarray, weight: Tensor
     ) -> "Batch":
         start, end = (torch.from_numpy(each).to(weight.device) for each in (low, high))
-        usual = target.usual_loss(start, features.shift) * (start == end).all(1)
+        exact = (start == end).all(1)
+        usual = target.usual_loss(start, features.shift) * exact
         upper = None if torch.equal(start, end) else end.squeeze(1)
-        on_mass = (target.on_mass(start) & (start == end)).all(1)
+        on_mass = target.on_mass(start).all(1) & exact
         return cls(features, start.squeeze(1), upper, weight, usual.to(weight), on_mass)
 
     def __getitem__(self, rows: Tensor) -> "Batch":
